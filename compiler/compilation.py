@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import platform
 from dataclasses import replace
 from typing import get_args
 
@@ -15,8 +16,10 @@ from opsetc.passes import optimise
 from opsetc.runtime.module import Module, check_threads
 from opsetc.schedules import Options
 from opsetc.schedules.options import Precision
-from opsetc.targets import resolve_target, usable_cores
+from opsetc.targets import find_gpu, resolve_target, usable_cores
 from opsetc.tuning.records import chosen_settings, read_records
+
+PORTABLE_HOSTS = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
 
 
 def compile(
@@ -49,4 +52,7 @@ def compile(
 def options_for(target: str, precision: Precision, threads: int | None) -> Options:
     if precision not in get_args(Precision):
         raise Error(f"the precision must be 'f32' or 'fast', not {precision!r}")
+    name, _, host = str(target).partition("+")
+    if gpu := find_gpu(name):  # one thread is enough for the sequential kernels that a GPU leaves to its host
+        return Options(resolve_target(host or PORTABLE_HOSTS[platform.machine()]), 1, precision, gpu=gpu)
     return Options(resolve_target(target), check_threads(threads) or usable_cores(), precision)

@@ -57,6 +57,16 @@ class Cpu:
     triple: str = "x86_64-linux-gnu"
 
     @property
+    def architecture(self) -> str:
+        """As `platform.machine()` spells it."""
+        return self.triple.partition("-")[0]
+
+    @property
+    def feature_checks(self) -> list[tuple[Any, ...]]:
+        """The fields of an `opsetc_feature` for each feature that a library must find at run time."""
+        return [(name, *X86_FEATURES[name][1:]) for name in self.features]
+
+    @property
     def has_vnni(self) -> bool:
         return "avx512vnni" in self.features or "avxvnni" in self.features
 

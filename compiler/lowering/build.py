@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -29,7 +30,6 @@ from opsetc.runtime.library import DESCRIPTION_SECTION, FORMAT_VERSION
 from opsetc.runtime.signature import TensorInfo
 from opsetc.schedules import Options
 from opsetc.targets import Cpu
-from opsetc.targets.cpus import X86_FEATURES
 from opsetc.targets.linker import run_compiler
 
 RUNTIME = Path(str(files("opsetc.runtime")))
@@ -38,7 +38,7 @@ _SOURCE = r"""
 #include "runtime.h"
 
 /* In the large-data section and behind a pointer, the weights may pass 2 GB. */
-__asm__(".section .lrodata,\"al\",@progbits\n.balign 64\nopsetc_weights:\n.incbin \"../weights.bin\"\n.byte 0\n"
+__asm__(".section {large_data},%progbits\n.balign 64\nopsetc_weights:\n.incbin \"../weights.bin\"\n.byte 0\n"
         ".section .data.rel.ro,\"aw\"\n.balign 8\nopsetc_weights_address:\n.quad opsetc_weights\n"
         ".section {section},\"a\"\nopsetc_description:\n.incbin \"description.json\"\n.byte 0\n.text");
 __attribute__((visibility("hidden"))) extern char *const opsetc_weights_address, opsetc_description[];
@@ -88,7 +88,8 @@ class Build:
         self.description: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "compiler": f"opsetc {_version()}",
-            "target": options.cpu.name,
+            "target": options.target,
+            "architecture": options.cpu.architecture,
             "features": options.cpu.features,
             "precision": options.precision,
             "threads": threads,
@@ -100,14 +101,13 @@ class Build:
         }
         sizes = (driver.arena.size, driver.scratch_bytes, driver.slots.count, len(driver.variables), threads or 0)
         self._source = _SOURCE.format(
+            large_data=r".lrodata,\"al\"" if options.cpu.architecture == "x86_64" else r".lrodata,\"a\"",
             section=DESCRIPTION_SECTION,
             kernels="".join(_entry_point(kernel, name) for kernel, name in driver.kernels.items()),
             body="\n".join(driver.c.lines),
             inputs=_ports(inputs),
             outputs=_ports(outputs),
-            features="".join(
-                '{{"{}", {}, {}, {}, {}}}, '.format(x, *X86_FEATURES[x][1:]) for x in options.cpu.features
-            ),
+            features="".join('{{"{}", {}, {}, {}, {}}}, '.format(*row) for row in options.cpu.feature_checks),
             sizes=", ".join(map(str, sizes)),
         )
 
@@ -155,7 +155,9 @@ def _entry_point(kernel: Kernel, name: str) -> str:
 def _ports(infos: Sequence[TensorInfo]) -> str:
     def port(info: TensorInfo) -> str:
         _, code, bits = TABLE[info.dtype.name]
-        return f'{{{string_literal(info.name)}, "{short_name(info.dtype.name)}", {code}, {bits}, {len(info.shape)}}}, '
+        size = math.prod(n if isinstance(n, int) else 0 for n in info.shape) * info.dtype.itemsize
+        fields = (string_literal(info.name), f'"{short_name(info.dtype.name)}"', code, bits, len(info.shape), size)
+        return f"{{{', '.join(map(str, fields))}}}, "
 
     return "".join(map(port, infos))
 

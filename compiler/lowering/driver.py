@@ -164,7 +164,7 @@ class Driver:
         return self._constants[value]
 
     def _copy(self, destination: str, source: Place, dtype: str) -> None:
-        self.c.line(f"opsetc_copy({destination}, {source.pointer}, {byte_count(source.sizes, dtype)});")
+        self.c.line(f"opsetc_copy(context, {destination}, {source.pointer}, {byte_count(source.sizes, dtype)});")
 
     # Kernels
 

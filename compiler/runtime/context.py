@@ -15,7 +15,7 @@ from opsetc.errors import InputError, LibraryError
 from opsetc.runtime.library import Library
 from opsetc.runtime.signature import TensorInfo
 
-_OUT_OF_MEMORY = 3
+_INPUT_FAULTS = (1, 2)  # of the error codes
 _CPU = 1
 
 
@@ -90,5 +90,5 @@ class Context:
             results.append(array)
         if code := self._run(*self._arguments):
             message = self.functions["error"](self.handle).decode(errors="replace")
-            raise (LibraryError if code == _OUT_OF_MEMORY else InputError)(message)
+            raise (InputError if code in _INPUT_FAULTS else LibraryError)(message)
         return {port.info.name: port.copy_out() if x is None else x for port, x in zip(self._outputs, results)}

@@ -17,10 +17,8 @@
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
 
+#include "cpu_features.h"
 #include "threads.h"
 
 enum { MESSAGE_BYTES = 1024, MOST_THREADS = 1024, HUGE_PAGE = 2 << 20, SMALL_PAGE = 4096 };
@@ -29,6 +27,7 @@ static const int64_t MOST_BYTES = (int64_t)1 << 40;
 struct opsetc_context {
   pool pool;
   const opsetc_model *model;
+  opsetc_gpu *gpu; /* if there is one, the arena, the slots and the variables are in its memory */
   opsetc_slot arena, scratch, *slots;
   opsetc_stored *outputs; /* those that the caller left to us */
   opsetc_variable *variables;
@@ -39,7 +38,7 @@ struct opsetc_context {
 
 static _Thread_local char creation_message[MESSAGE_BYTES];
 
-__attribute__((format(printf, 3, 4))) static int report(opsetc_context *context, int code, const char *format, ...) {
+int opsetc_report(opsetc_context *context, int code, const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(context ? context->message : creation_message, MESSAGE_BYTES, format, arguments);
@@ -48,7 +47,7 @@ __attribute__((format(printf, 3, 4))) static int report(opsetc_context *context,
 }
 
 int opsetc_refuse(opsetc_context *context, const char *message) {
-  return report(context, OPSETC_CHECK_FAILED, "%s", message);
+  return opsetc_report(context, OPSETC_CHECK_FAILED, "%s", message);
 }
 
 int opsetc_fail(void *status, int check) {
@@ -58,24 +57,11 @@ int opsetc_fail(void *status, int check) {
 
 const char *opsetc_error(const opsetc_context *context) { return context ? context->message : creation_message; }
 
-static int has_feature(const opsetc_feature *feature) {
-#ifdef __x86_64__
-  unsigned r[4], saved, high;
-  if (!__get_cpuid_count(feature->leaf, feature->subleaf, r, r + 1, r + 2, r + 3)) return 0;
-  if (!(r[feature->reg] >> feature->bit & 1)) return 0;
-  if (strncmp(feature->name, "avx", 3)) return 1;
-  /* The operating system must also save the wide registers. */
-  unsigned needed = strncmp(feature->name, "avx512", 6) ? 0x06 : 0xe6;
-  if (!__get_cpuid(1, r, r + 1, r + 2, r + 3) || !(r[2] & bit_OSXSAVE)) return 0;
-  __asm__("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
-  return (saved & needed) == needed;
-#endif
-}
-
 /* Memory */
 
-static void release(opsetc_slot *slot) {
-  if (slot->capacity >= HUGE_PAGE) munmap(slot->data, slot->capacity);
+void opsetc_release(opsetc_context *context, opsetc_slot *slot) {
+  if (slot->is_on_gpu) context->model->backend->release(context->gpu, slot->data);
+  else if (slot->capacity >= HUGE_PAGE) munmap(slot->data, slot->capacity);
   else free(slot->data);
   *slot = (opsetc_slot){0};
 }
@@ -94,43 +80,61 @@ static opsetc_slot allocate(int64_t bytes) {
   return (opsetc_slot){mapped + skipped, bytes};
 }
 
-int opsetc_reserve(opsetc_context *context, opsetc_slot *slot, int64_t bytes, int64_t kept_bytes) {
+static int reserve(opsetc_context *context, opsetc_slot *slot, int64_t bytes, int64_t kept_bytes, int is_on_gpu) {
   if (slot->data && bytes >= 0 && bytes <= slot->capacity) return 0;
   opsetc_slot larger = {0};
-  /* A buffer that is being appended to doubles. */
-  if (bytes >= 0 && bytes <= MOST_BYTES) larger = allocate(dim_max(dim_max(bytes, 2 * kept_bytes), 64));
-  if (!larger.data) return report(context, OPSETC_OUT_OF_MEMORY, "out of memory for %lld bytes", (long long)bytes);
-  opsetc_copy(larger.data, slot->data, kept_bytes);
-  release(slot);
+  int64_t capacity = dim_max(dim_max(bytes, 2 * kept_bytes), 64); /* a buffer that is being appended to doubles */
+  if (bytes >= 0 && bytes <= MOST_BYTES)
+    larger = is_on_gpu ? (opsetc_slot){context->model->backend->allocate(context->gpu, capacity), capacity, 1} : allocate(capacity);
+  if (!larger.data)
+    return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of %smemory for %lld bytes", is_on_gpu ? "GPU " : "", (long long)bytes);
+  opsetc_copy(context, larger.data, slot->data, kept_bytes);
+  opsetc_release(context, slot);
   *slot = larger;
   return 0;
+}
+
+int opsetc_reserve(opsetc_context *context, opsetc_slot *slot, int64_t bytes, int64_t kept_bytes) {
+  return reserve(context, slot, bytes, kept_bytes, context->gpu != NULL);
+}
+
+int opsetc_reserve_on_host(opsetc_context *context, opsetc_slot *slot, int64_t bytes) {
+  return reserve(context, slot, bytes, 0, 0);
 }
 
 int opsetc_reserve_scratch(opsetc_context *context, int64_t bytes) {
   pool *p = &context->pool;
   if (bytes <= p->scratch_stride) return 0;
   bytes = dim_add(bytes, SMALL_PAGE - 1) & -SMALL_PAGE;
-  TRY(opsetc_reserve(context, &context->scratch, dim_mul(bytes, p->size), 0));
+  TRY(opsetc_reserve_on_host(context, &context->scratch, dim_mul(bytes, p->size)));
   p->scratch = context->scratch.data;
   p->scratch_stride = bytes;
   return 0;
 }
 
-void opsetc_copy(char *destination, const char *source, int64_t bytes) {
-  if (bytes > 0) memmove(destination, source, bytes);
+void opsetc_copy(opsetc_context *context, char *destination, const char *source, int64_t bytes) {
+  if (bytes <= 0) return;
+  if (context->gpu) context->model->backend->copy(context->gpu, destination, source, bytes);
+  else memmove(destination, source, bytes);
 }
 
 /* Inputs and outputs */
 
 static int64_t element_count(int rank, const int64_t *shape) {
   int64_t count = 1;
-  for (int axis = 0; axis < rank; axis++) count = dim_mul(count, shape[axis]);
+  for (int axis = 0; axis < rank; axis++) count = dim_mul(count, dim_max(shape[axis], 0));
   return count;
 }
 
+int64_t opsetc_port_bytes(const opsetc_port *port, const int64_t *shape) {
+  return dim_mul(element_count(port->rank, shape), (port->bits + 7) / 8);
+}
+
 static int check_tensor(opsetc_context *context, const char *role, const opsetc_port *port, const opsetc_tensor *t) {
-#define REFUSE(format, ...) report(context, OPSETC_BAD_ARGUMENT, "%s '%s' " format, role, port->name, ##__VA_ARGS__)
-  if (t->device.device_type != OPSETC_CPU) return REFUSE("must be on the CPU (device type 1)");
+#define REFUSE(format, ...) opsetc_report(context, OPSETC_BAD_ARGUMENT, "%s '%s' " format, role, port->name, ##__VA_ARGS__)
+  int takes_cuda = context->gpu && context->model->backend->takes_cuda_memory;
+  if (t->device.device_type != OPSETC_CPU && !(takes_cuda && t->device.device_type == OPSETC_CUDA))
+    return REFUSE("must be on the CPU (device type 1)%s", takes_cuda ? " or in CUDA's memory (2)" : "");
   if (t->dtype.code != port->code || t->dtype.bits != port->bits || t->dtype.lanes != 1)
     return REFUSE("must be %s {%d, %d, 1}, but has the type {%d, %d, %d}", port->type, port->code, port->bits,
                   t->dtype.code, t->dtype.bits, t->dtype.lanes);
@@ -147,7 +151,7 @@ static int check_tensor(opsetc_context *context, const char *role, const opsetc_
 int opsetc_check_size(opsetc_context *context, int64_t size, int64_t low, int64_t high, const char *what) {
   if (low <= size && size <= high) return 0;
   const char *bound = low == high ? "" : size < low ? "at least " : "at most ";
-  return report(context, OPSETC_BAD_ARGUMENT, "%s must be %s%lld, but is %lld", what, bound,
+  return opsetc_report(context, OPSETC_BAD_ARGUMENT, "%s must be %s%lld, but is %lld", what, bound,
                 (long long)(size < low ? low : high), (long long)size);
 }
 
@@ -156,7 +160,7 @@ int opsetc_output(opsetc_context *context, int index, opsetc_tensor *outputs, co
   opsetc_tensor *t = &outputs[index];
   opsetc_stored *own = &context->outputs[index];
   if (!t->data || t->shape == own->shape) { /* left to us, now or in the last run */
-    TRY(opsetc_reserve(context, &own->memory, dim_mul(element_count(port->rank, shape), (port->bits + 7) / 8), 0));
+    TRY(opsetc_reserve_on_host(context, &own->memory, opsetc_port_bytes(port, shape)));
     memcpy(own->shape, shape, port->rank * sizeof *shape);
     *t = (opsetc_tensor){own->memory.data, {OPSETC_CPU, 0}, port->rank, {port->code, port->bits, 1}, own->shape};
     return 0;
@@ -164,7 +168,7 @@ int opsetc_output(opsetc_context *context, int index, opsetc_tensor *outputs, co
   TRY(check_tensor(context, "output", port, t));
   for (int axis = 0; axis < port->rank; axis++)
     if (t->shape[axis] != shape[axis])
-      return report(context, OPSETC_BAD_ARGUMENT, "axis %d of output '%s' must be %lld, but is %lld", axis, port->name,
+      return opsetc_report(context, OPSETC_BAD_ARGUMENT, "axis %d of output '%s' must be %lld, but is %lld", axis, port->name,
                     (long long)shape[axis], (long long)t->shape[axis]);
   return 0;
 }
@@ -181,7 +185,7 @@ int opsetc_load(opsetc_context *context, opsetc_variable *v, int rank, const int
 
 int opsetc_store(opsetc_context *context, opsetc_variable *v, int rank, const int64_t *shape, const char *data, int64_t bytes) {
   TRY(opsetc_reserve(context, &v->next.memory, bytes, 0));
-  opsetc_copy(v->next.memory.data, data, bytes);
+  opsetc_copy(context, v->next.memory.data, data, bytes);
   memcpy(v->next.shape, shape, rank * sizeof *shape);
   v->is_pending = 1;
   return 0;
@@ -202,15 +206,22 @@ int opsetc_launch(opsetc_context *context, int step, opsetc_tasks *run, const in
 
 void opsetc_profile(opsetc_context *context, double *seconds) { context->profile = seconds; }
 
+opsetc_gpu *opsetc_gpu_of(opsetc_context *context) { return context->gpu; }
+
+int opsetc_drive(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tensor *outputs) {
+  return context->model->run(context, inputs, outputs, context->arena.data, context->slots, context->variables);
+}
+
 int opsetc_run(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tensor *outputs) {
-  if (!context) return report(NULL, OPSETC_BAD_ARGUMENT, "the context is null");
+  if (!context) return opsetc_report(NULL, OPSETC_BAD_ARGUMENT, "the context is null");
   const opsetc_model *model = context->model;
   if ((model->inputs->name && !inputs) || (model->outputs->name && !outputs))
-    return report(context, OPSETC_BAD_ARGUMENT, "the array of inputs or of outputs is null");
+    return opsetc_report(context, OPSETC_BAD_ARGUMENT, "the array of inputs or of outputs is null");
   for (int i = 0; model->inputs[i].name; i++) TRY(check_tensor(context, "input", &model->inputs[i], &inputs[i]));
   notice_fork(&context->pool);
   atomic_store_explicit(&context->pool.status, 0, memory_order_relaxed);
-  int failure = model->run(context, inputs, outputs, context->arena.data, context->slots, context->variables);
+  int failure = context->gpu ? model->backend->run(context->gpu, inputs, outputs, context->profile)
+                             : opsetc_drive(context, inputs, outputs);
   for (opsetc_variable *v = context->variables; v < context->variables + model->variables; v++) {
     if (v->is_pending && !failure) { /* a failed run leaves the state as it was */
       opsetc_stored old = v->value;
@@ -226,14 +237,15 @@ int opsetc_run(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tens
 void opsetc_destroy(opsetc_context *context) {
   if (!context) return;
   stop_workers(&context->pool);
-  for (int i = 0; context->slots && i < context->model->slots; i++) release(&context->slots[i]);
-  for (int i = 0; context->outputs && i < context->output_count; i++) release(&context->outputs[i].memory);
+  for (int i = 0; context->slots && i < context->model->slots; i++) opsetc_release(context, &context->slots[i]);
+  for (int i = 0; context->outputs && i < context->output_count; i++) opsetc_release(context, &context->outputs[i].memory);
   for (int i = 0; context->variables && i < context->model->variables; i++) {
-    release(&context->variables[i].value.memory);
-    release(&context->variables[i].next.memory);
+    opsetc_release(context, &context->variables[i].value.memory);
+    opsetc_release(context, &context->variables[i].next.memory);
   }
-  release(&context->arena);
-  release(&context->scratch);
+  opsetc_release(context, &context->arena);
+  opsetc_release(context, &context->scratch);
+  if (context->gpu) context->model->backend->close(context->gpu);
   free(context->slots);
   free(context->outputs);
   free(context->variables);
@@ -246,28 +258,31 @@ static void *zeroed(size_t count, size_t size) {
   return posix_memalign(&data, 64, count * size + 1) ? NULL : memset(data, 0, count * size);
 }
 
+static int prepare(opsetc_context *context, const opsetc_model *model, int threads) {
+  context->model = model;
+  context->pool.size = dim_min(threads > 0 ? threads : model->threads ? model->threads : usable_cores(), MOST_THREADS);
+  while (model->outputs[context->output_count].name) context->output_count++;
+  context->pool.workers = zeroed(context->pool.size, sizeof(worker));
+  context->slots = zeroed(model->slots, sizeof(opsetc_slot));
+  context->outputs = zeroed(context->output_count, sizeof(opsetc_stored));
+  context->variables = zeroed(model->variables, sizeof(opsetc_variable));
+  if (!context->pool.workers || !context->slots || !context->outputs || !context->variables)
+    return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of memory for a context");
+  if (model->backend) TRY(model->backend->open(context, model, &context->gpu));
+  TRY(opsetc_reserve(context, &context->arena, model->arena_bytes, 0));
+  return opsetc_reserve_scratch(context, model->scratch_bytes);
+}
+
 opsetc_context *opsetc_create(const opsetc_model *model, int threads) {
   for (const opsetc_feature *feature = model->features; feature->name; feature++) {
     if (!has_feature(feature)) {
-      report(NULL, 0, "the library needs %s, which this CPU lacks; compile the model for this CPU", feature->name);
+      opsetc_report(NULL, 0, "the library needs %s, which this CPU lacks; compile the model for this CPU", feature->name);
       return NULL;
     }
   }
   opsetc_context *context = zeroed(1, sizeof *context);
-  if (context) {
-    context->model = model;
-    context->pool.size = dim_min(threads > 0 ? threads : model->threads ? model->threads : usable_cores(), MOST_THREADS);
-    while (model->outputs[context->output_count].name) context->output_count++;
-    context->pool.workers = zeroed(context->pool.size, sizeof(worker));
-    context->slots = zeroed(model->slots, sizeof(opsetc_slot));
-    context->outputs = zeroed(context->output_count, sizeof(opsetc_stored));
-    context->variables = zeroed(model->variables, sizeof(opsetc_variable));
-    if (context->pool.workers && context->slots && context->outputs && context->variables &&
-        !opsetc_reserve(context, &context->arena, model->arena_bytes, 0) &&
-        !opsetc_reserve_scratch(context, model->scratch_bytes))
-      return context;
-  }
+  if (context && !prepare(context, model, threads)) return context;
+  opsetc_report(NULL, 0, "%s", context ? context->message : "out of memory for a context");
   opsetc_destroy(context);
-  report(NULL, 0, "out of memory for a context, whose arena takes %lld bytes", (long long)model->arena_bytes);
   return NULL;
 }

@@ -8,23 +8,38 @@
 enum { OPSETC_MAX_RANK = 32 };
 
 typedef struct opsetc_context opsetc_context;
-typedef struct { char *data; int64_t capacity; } opsetc_slot;
+typedef struct opsetc_gpu opsetc_gpu;
+typedef struct opsetc_model opsetc_model;
+typedef struct { char *data; int64_t capacity; char is_on_gpu; } opsetc_slot;
 typedef struct { opsetc_slot memory; int64_t shape[OPSETC_MAX_RANK]; } opsetc_stored;
 typedef struct { opsetc_stored value, next; char is_set, is_pending; } opsetc_variable;
-typedef struct { const char *name, *type; uint8_t code, bits; int32_t rank; } opsetc_port;
+typedef struct { const char *name, *type; uint8_t code, bits; int32_t rank; int64_t static_bytes; /* or 0 */ } opsetc_port;
 typedef struct { const char *name; uint32_t leaf, subleaf; uint8_t reg, bit; } opsetc_feature;
 
 /* Runs the tasks from `first` up to `end` of one kernel. */
 typedef void opsetc_tasks(const int64_t *arguments, char *scratch, void *status, int64_t first, int64_t end);
 
+/* What a library for a GPU adds to the runtime. See gpu.c. */
 typedef struct {
+  int (*open)(opsetc_context *, const opsetc_model *, opsetc_gpu **); /* even if it fails, a GPU is to be closed */
+  int (*run)(opsetc_gpu *, const opsetc_tensor *inputs, opsetc_tensor *outputs, double *profile);
+  void (*close)(opsetc_gpu *);
+  char *(*allocate)(opsetc_gpu *, int64_t bytes);
+  void (*release)(opsetc_gpu *, char *data);
+  void (*copy)(opsetc_gpu *, char *destination, const char *source, int64_t bytes);
+  char takes_cuda_memory;
+} opsetc_backend;
+
+struct opsetc_model {
   int (*run)(opsetc_context *, const opsetc_tensor *inputs, opsetc_tensor *outputs, char *arena, opsetc_slot *slots,
              opsetc_variable *variables);
   const opsetc_port *inputs, *outputs; /* each list ends with a null name, as does `features` */
   const opsetc_feature *features;
   int64_t arena_bytes, scratch_bytes;
   int32_t slots, variables, threads;
-} opsetc_model;
+  const opsetc_backend *backend; /* null for a CPU, as is `gpu_program` */
+  const struct opsetc_gpu_program *gpu_program;
+};
 
 opsetc_context *opsetc_create(const opsetc_model *, int threads);
 int opsetc_run(opsetc_context *, const opsetc_tensor *inputs, opsetc_tensor *outputs);
@@ -41,9 +56,17 @@ int opsetc_reserve_scratch(opsetc_context *, int64_t bytes_a_thread);
 int opsetc_output(opsetc_context *, int index, opsetc_tensor *outputs, const int64_t *shape);
 int opsetc_load(opsetc_context *, opsetc_variable *, int rank, const int64_t *shape, int item_size, const char *what);
 int opsetc_store(opsetc_context *, opsetc_variable *, int rank, const int64_t *shape, const char *data, int64_t bytes);
-void opsetc_copy(char *destination, const char *source, int64_t bytes);
+void opsetc_copy(opsetc_context *, char *destination, const char *source, int64_t bytes);
 /* Gives the number of a check that failed in the kernel, or 0. No thread takes fewer tasks than `share`. */
 int opsetc_launch(opsetc_context *, int step, opsetc_tasks *, const int64_t *arguments, int64_t tasks, int64_t share);
+
+/* For a backend. */
+__attribute__((format(printf, 3, 4))) int opsetc_report(opsetc_context *, int code, const char *format, ...);
+int opsetc_drive(opsetc_context *, const opsetc_tensor *inputs, opsetc_tensor *outputs);
+int opsetc_reserve_on_host(opsetc_context *, opsetc_slot *, int64_t bytes);
+void opsetc_release(opsetc_context *, opsetc_slot *);
+int64_t opsetc_port_bytes(const opsetc_port *, const int64_t *shape);
+opsetc_gpu *opsetc_gpu_of(opsetc_context *);
 
 /* For kernels. */
 int opsetc_fail(void *status, int check);

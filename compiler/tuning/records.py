@@ -68,7 +68,5 @@ def append_records(path: StrPath, records: Iterable[Record]) -> None:
 
 def chosen_settings(records: Sequence[Record], options: Options) -> dict[str, Setting]:
     """The latest choice for each workload, from the nearest number of threads that has one."""
-    relevant = [
-        x for x in records if (x.kind, x.target, x.precision) == ("choice", options.cpu.name, options.precision)
-    ]
+    relevant = [x for x in records if (x.kind, x.target, x.precision) == ("choice", options.target, options.precision)]
     return {x.workload: x.parameters for x in sorted(relevant, key=lambda x: -abs(x.threads - options.threads))}

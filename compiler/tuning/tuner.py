@@ -97,7 +97,7 @@ class Tuner:
         assert isinstance(library, Path)
         self._untuned = first[0]
         self._record("trial", dict.fromkeys(self.searches, 0), self._untuned.seconds)
-        wanted = ("trial", self.options.cpu.name, self.options.threads, self.options.precision)
+        wanted = ("trial", self.options.target, self.options.threads, self.options.precision)
         for record in known:
             if (
                 record.workload in self.searches
@@ -241,7 +241,7 @@ class Tuner:
                 float(f"{seconds[key]:.4g}") if key in seconds else None,
             )
             records.append(
-                Record(kind, key, options.cpu.name, options.threads, options.precision, setting, measured, error)
+                Record(kind, key, options.target, options.threads, options.precision, setting, measured, error)
             )
             if kind == "trial":
                 search.observe(setting, measured)

@@ -1,0 +1,52 @@
+"""The arguments and options that several commands take."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import opsetc
+
+
+class Precision(StrEnum):
+    f32 = "f32"
+    fast = "fast"
+
+
+def shape_option(name: str, help: str) -> Any:
+    return typer.Option(name, metavar="NAME=1,3,640,640", help=f"{help} Give it once for each input.")
+
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite or .circle file.")]
+Runnable = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled library, or a model to compile first.")]
+Target = Annotated[str, typer.Option(help="host, x86-64-v3, aarch64, a CPU (znver5), cuda, cuda-sm_90 or opencl.")]
+Shapes = Annotated[list[str] | None, shape_option("--shape", "Fix an input's shape; a word or ? leaves a size open.")]
+PrecisionOption = Annotated[Precision, typer.Option(help="fast allows 16-bit integer products, good to 1e-3.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="By default, the cores that the process may use.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz of inputs, or an .npy for each."),
+]
+
+
+def parse_shapes(texts: list[str] | None, are_numbers: bool = False) -> dict[str, Any]:
+    shapes = {}
+    for text in texts or ():
+        name, _, sizes = text.rpartition("=")
+        words = [word.strip() for word in sizes.strip("[]() ").split(",") if word.strip()]
+        if not name or not all(
+            x.isdecimal() or (not are_numbers and (x in ("?", "-1") or x.isidentifier())) for x in words
+        ):
+            raise typer.BadParameter(f"{text!r} is not a shape such as x=1,3,640,640")
+        shapes[name] = [int(word) if word.isdecimal() else word if word.isidentifier() else None for word in words]
+    return shapes
+
+
+def is_model(path: Path) -> bool:
+    return path.suffix.lower() in (".onnx", ".xml", ".tflite", ".circle")
+
+
+def refuse_to_overwrite(output: Path, *sources: Path | None) -> None:
+    if any(source and source.resolve() == output.resolve() for source in sources):
+        raise opsetc.Error(f"{output}: the output would replace an input")

@@ -1,0 +1,29 @@
+"""`opsetc convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import opsetc
+from opsetc.cli.arguments import (
+    ModelPath,
+    Shapes,
+    parse_shapes,
+    refuse_to_overwrite,
+)
+
+
+def command(
+    model: ModelPath,
+    destination: Annotated[Path | None, typer.Argument(metavar="[OUTPUT]", help="The same as --output.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default, the model's name with .xml.")
+    ] = None,
+    shape: Shapes = None,
+) -> None:
+    """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
+    output = output or destination or Path(f"{model.stem}.xml")
+    refuse_to_overwrite(output, model)
+    opsetc.read(model, parse_shapes(shape)).save(output)
+    print(f"wrote {output} and {output.with_suffix('.bin')}")

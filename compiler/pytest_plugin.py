@@ -1,0 +1,1 @@
+"""Compiling and checking models in pytest."""

@@ -21,10 +21,8 @@ from opsetc.errors import file_errors
 from opsetc.graph import Graph
 from opsetc.graph.model import Model, tensor_info
 from opsetc.lowering.c_text import string_literal
-from opsetc.lowering.driver import Driver
-from opsetc.lowering.kernels import Cookbook, write_objects
 from opsetc.lowering.memory import Weights
-from opsetc.relay_ops.kernel.code import Kernel
+from opsetc.lowering.program import Program
 from opsetc.runtime.header import FUNCTIONS
 from opsetc.runtime.library import DESCRIPTION_SECTION, FORMAT_VERSION
 from opsetc.runtime.signature import TensorInfo
@@ -43,14 +41,7 @@ __asm__(".section {large_data},%progbits\n.balign 64\nopsetc_weights:\n.incbin \
         ".section {section},\"a\"\nopsetc_description:\n.incbin \"description.json\"\n.byte 0\n.text");
 __attribute__((visibility("hidden"))) extern char *const opsetc_weights_address, opsetc_description[];
 
-{kernels}
-static int run(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tensor *outputs, char *arena,
-               opsetc_slot *slots, opsetc_variable *variables) {{
-  char *weights = opsetc_weights_address;
-{body}
-  return 0;
-}}
-
+{program}
 static const opsetc_port input_ports[] = {{{inputs}{{0}}}}, output_ports[] = {{{outputs}{{0}}}};
 static const opsetc_feature features[] = {{{features}{{0}}}};
 static const opsetc_model model = {{run, input_ports, output_ports, features, {sizes}}};
@@ -79,10 +70,8 @@ class Build:
             self._folder = Path(tempfile.mkdtemp(prefix="opsetc-"))
             weakref.finalize(self, _remove, self._folder, os.getpid())
             with (self._folder / "weights.bin").open("wb") as file:
-                driver = Driver(Cookbook(options), Weights(file))
-                driver.write_model(graph, model.input_names)
-            functions = {name: kernel.function for kernel, name in driver.kernels.items()}
-            self._objects = write_objects(functions, options.cpu, self._folder)
+                self.program = Program(graph, model.input_names, options, Weights(file), self._folder)
+        driver = self.program.driver
         inputs = list(map(tensor_info, model.input_names, graph.parameters))
         outputs = list(map(tensor_info, model.output_names, graph.results))
         self.description: dict[str, Any] = {
@@ -103,12 +92,11 @@ class Build:
         self._source = _SOURCE.format(
             large_data=r".lrodata,\"al\"" if options.cpu.architecture == "x86_64" else r".lrodata,\"a\"",
             section=DESCRIPTION_SECTION,
-            kernels="".join(_entry_point(kernel, name) for kernel, name in driver.kernels.items()),
-            body="\n".join(driver.c.lines),
+            program=self.program.source,
             inputs=_ports(inputs),
             outputs=_ports(outputs),
             features="".join('{{"{}", {}, {}, {}, {}}}, '.format(*row) for row in options.cpu.feature_checks),
-            sizes=", ".join(map(str, sizes)),
+            sizes=", ".join(map(str, (*sizes, *self.program.backend))),
         )
 
     @contextmanager
@@ -125,7 +113,7 @@ class Build:
                 ["-O0", "-fno-stack-protector", "-I", str(RUNTIME), "-c", "driver.c", "-o", "driver.o"],
                 folder,
             )
-            objects = ["driver.o", "runtime.o", *map(str, self._objects)]
+            objects = ["driver.o", "runtime.o", *map(str, self.program.objects)]
             options = [
                 "-O2",
                 "-s",
@@ -136,20 +124,8 @@ class Build:
                 "-Xlinker",
                 file_name,
             ]
-            run_compiler(self._cpu, [*options, *objects, "-lm", "-lpthread", "-o", "library.so"], folder)
+            run_compiler(self._cpu, [*options, *objects, "-lm", "-lpthread", "-ldl", "-o", "library.so"], folder)
             yield folder / "library.so"
-
-
-def _entry_point(kernel: Kernel, name: str) -> str:
-    """The kernel under the one signature that the thread pool calls."""
-    arguments = [f"{'scratch + ' if x.kind == 'scratch' else '(void *)'}a[{i}]" for i, x in enumerate(kernel.storages)]
-    arguments += [f"a[{i}]" for i, _ in enumerate(kernel.atoms, len(arguments))]
-    types = ["void *"] * len(kernel.storages) + ["int64_t"] * len(kernel.atoms)
-    return (
-        f"int {name}({', '.join([*types, 'void *', 'int64_t', 'int64_t'])});\n"
-        f"static void {name}_tasks(const int64_t *a, char *scratch, void *status, int64_t first, int64_t end) {{\n"
-        f"  {name}({', '.join([*arguments, 'status', 'first', 'end'])});\n}}\n"
-    )
 
 
 def _ports(infos: Sequence[TensorInfo]) -> str:

@@ -36,13 +36,14 @@ Memory: TypeAlias = Block | int  # in the arena, or a slot
 
 
 class Driver:
-    def __init__(self, cookbook: Cookbook, weights: Weights) -> None:
+    def __init__(self, cookbook: Cookbook, weights: Weights, label: str = "") -> None:
         self.c, self.arena, self.slots = Function(), Arena(), Slots()
         self.kernels: dict[Kernel, str] = {}
         self.launches: list[dict[str, Any]] = []  # what profiles say about each
+        self.launched: list[Sequence[Kernel]] = []  # by each
         self.variables: dict[str, int] = {}
         self.scratch_bytes = 0
-        self._cookbook, self._weights = cookbook, weights
+        self._cookbook, self._weights, self._label = cookbook, weights, label
         self._constants: dict[Value, str] = {}
         self._variable_types: dict[str, tuple[int, str]] = {}
 
@@ -193,6 +194,7 @@ class Driver:
         names = list(dict.fromkeys(node.name for node in (anchor, *step.group.nodes) if node.name))
         notes = {key: note for key, note in step.recipe.notes.items() if not callable(note)}
         self.launches.append({"nodes": names, "op": anchor.op.name, "output": str(step.node.outputs[0]), **notes})
+        self.launched.append(step.recipe.kernels)
         self._give_back(temporaries)
 
     def _launch(self, kernel: Kernel, pointers: dict[Storage, str], anchor: Node) -> None:
@@ -207,7 +209,7 @@ class Driver:
             self.scratch_bytes = max(self.scratch_bytes, scratch)
         else:
             self.c.line(f"TRY(opsetc_reserve_scratch(context, {self.c.dim(scratch)}));")
-        name = self.kernels.setdefault(kernel, f"opsetc_kernel_{len(self.kernels)}")
+        name = self.kernels.setdefault(kernel, f"opsetc_kernel_{len(self.kernels)}{self._label}")
         share = integer_literal(max(round(SMALLEST_SHARE / max(kernel.work, 1)), 1))
         tasks = self.c.dim(kernel.tasks)
         call = f"opsetc_launch(context, {len(self.launches)}, {name}_tasks, {_array(arguments)}, {tasks}, {share})"

@@ -79,7 +79,7 @@ def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path) -> list[Pat
     items = list(functions.items())
 
     def write(first: int) -> Path:
-        path = folder / f"kernels{first}.o"
+        path = folder / f"{items[first][0]}.o"
         generate_code(dict(items[first : first + KERNELS_A_MODULE]), cpu).write_to_file(str(path))
         return path
 

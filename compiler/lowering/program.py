@@ -1,0 +1,63 @@
+"""A graph lowered for one target: the C of its driver, and the object files of its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from opsetc.graph import Graph
+from opsetc.lowering.driver import Driver
+from opsetc.lowering.kernels import Cookbook, generate_code, write_objects
+from opsetc.lowering.memory import Weights
+from opsetc.relay_ops.kernel.code import Kernel
+from opsetc.schedules import Options
+
+_RUN = """
+static int run{label}(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tensor *outputs, char *arena,
+               opsetc_slot *slots, opsetc_variable *variables) {{
+  char *weights = opsetc_weights_address;
+{body}
+  return 0;
+}}
+"""
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        input_names: Sequence[str],
+        options: Options,
+        weights: Weights,
+        folder: Path,
+        label: str = "",
+    ) -> None:
+        """`label` ends the names of `run` and of the kernels, so that one library can hold several programs."""
+        self.options = options
+        self.driver = driver = Driver(Cookbook(options), weights, label)
+        driver.write_model(graph, input_names)
+        self.objects = write_objects({name: x.function for x, name in driver.kernels.items()}, options.cpu, folder)
+        self.backend: Sequence[str] = ("0", "0")  # the last fields of an `opsetc_model`
+        entry_points = "".join(_entry_point(kernel, name) for kernel, name in driver.kernels.items())
+        self.source = entry_points + _RUN.format(label=label, body="\n".join(driver.c.lines))
+
+    def tir(self, step: int) -> str:
+        """The kernels behind that entry of `driver.launches`, as TVMScript."""
+        return "\n\n".join(kernel.function.script() for kernel in self.driver.launched[step])
+
+    def assembly(self, step: int) -> str:
+        """Likewise, as the code that the library holds."""
+        functions = {self.driver.kernels[kernel]: kernel.function for kernel in self.driver.launched[step]}
+        return str(generate_code(functions, self.options.cpu).inspect_source("asm")) if functions else ""
+
+
+def _entry_point(kernel: Kernel, name: str) -> str:
+    """The kernel under the one signature that the thread pool calls."""
+    arguments = [f"{'scratch + ' if x.kind == 'scratch' else '(void *)'}a[{i}]" for i, x in enumerate(kernel.storages)]
+    arguments += [f"a[{i}]" for i, _ in enumerate(kernel.atoms, len(arguments))]
+    types = ["void *"] * len(kernel.storages) + ["int64_t"] * len(kernel.atoms)
+    return (
+        f"int {name}({', '.join([*types, 'void *', 'int64_t', 'int64_t'])});\n"
+        f"static void {name}_tasks(const int64_t *a, char *scratch, void *status, int64_t first, int64_t end) {{\n"
+        f"  {name}({', '.join([*arguments, 'status', 'first', 'end'])});\n}}\n"
+    )

@@ -14,7 +14,7 @@ import numpy as np
 from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const
-from opsetc.relay_ops.kernel.expr import intrinsic
+from opsetc.relay_ops.kernel.expr import intrinsic, let
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.loops import smaller
 from opsetc.targets import Cpu
@@ -36,14 +36,19 @@ class Arithmetic:
 
     def spare_registers(self, cpu: Cpu) -> int:
         """One for the broadcast, and one for the product where no instruction both multiplies and adds."""
-        return 1 if (cpu.has_fma if self is F32 else cpu.has_vnni) else 2
+        return 1 if (cpu.has_fma if self is F32 else cpu.has_byte_dots) else 2
 
     def multiply_add(self, cpu: Cpu, total: Expr, left: Expr, right: Expr) -> Expr:
         if self is F32:
             return left * right + total
-        if name := cpu.accumulating_products(8 * item_size(self.left)):
+        if cpu.multiplies_by_lane:
+            products = left.bitcast(self.left).astype(self.sums) * right.astype(self.sums)
+            return let(products, lambda x: total + x.shuffle([0, 2, 4, 6]) + x.shuffle([1, 3, 5, 7]))
+        if cpu.has_byte_dots:
+            name = f"llvm.x86.avx512.{'vpdpbusd' if self is QUADS else 'vpdpwssd'}.{32 * cpu.lanes}"
             return intrinsic(name, total, left.bitcast(self.left), right)
-        return total + intrinsic(cpu.pair_products, left.bitcast(self.left), right, dtype=self.sums)
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[cpu.lanes]
+        return total + intrinsic(f"llvm.x86.{name}", left.bitcast(self.left), right, dtype=self.sums)
 
 
 F32 = Arithmetic("float32", "float32", "float32")

@@ -39,7 +39,7 @@ class Operands:
 
 
 def integer_arithmetic(layer: Layer, cpu: Cpu) -> Arithmetic:
-    return QUADS if cpu.has_vnni and layer.weight_type == "int8" else PAIRS
+    return QUADS if cpu.has_byte_dots and not cpu.multiplies_by_lane and layer.weight_type == "int8" else PAIRS
 
 
 def _depth_major(weights: Array) -> Array:

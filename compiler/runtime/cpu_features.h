@@ -1,4 +1,9 @@
 /* Whether the CPU that runs the library has a feature. Only runtime.c includes this file. */
+#ifdef __aarch64__
+#include <sys/auxv.h>
+
+static int has_feature(const opsetc_feature *feature) { return getauxval(feature->leaf) >> feature->bit & 1; }
+#else
 #include <cpuid.h>
 
 static int has_feature(const opsetc_feature *feature) {
@@ -12,3 +17,4 @@ static int has_feature(const opsetc_feature *feature) {
   __asm__("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
   return (saved & needed) == needed;
 }
+#endif

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from opsetc.dtypes import Array
@@ -11,9 +13,12 @@ from opsetc.importers import ModelSource, read
 from opsetc.runtime.signature import Feeds, in_order
 
 
-def interpret(model: ModelSource, inputs: Feeds = ()) -> dict[str, Array]:
-    """The outputs by name, for inputs by name or in order. Variables start from their initial values."""
-    model = read(model)
+def interpret(model: ModelSource, inputs: Feeds = (), outputs: Iterable[str] | None = None) -> dict[str, Array]:
+    """The outputs by name, for inputs by name or in order. Variables start from their initial values.
+
+    `outputs` names the tensors, inner ones too, to give in place of the model's outputs.
+    """
+    model = read(model, outputs=outputs)
     with located(model.path):
         arrays = in_order(model.inputs, inputs)
         sizes: dict[Dim, int] = {}

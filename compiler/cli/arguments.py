@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import opsetc
+from opsetc.importers import IMPORTERS
 
 
 class Precision(StrEnum):
@@ -24,6 +25,13 @@ Target = Annotated[str, typer.Option(help="host, x86-64-v3, aarch64, a CPU (znve
 Shapes = Annotated[list[str] | None, shape_option("--shape", "Fix an input's shape; a word or ? leaves a size open.")]
 PrecisionOption = Annotated[Precision, typer.Option(help="fast allows 16-bit integer products, good to 1e-3.")]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="By default, the cores that the process may use.")]
+Records = Annotated[Path | None, typer.Option(help="Tuning records from `opsetc tune`.")]
+OutputTensors = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--output-tensor", metavar="NAME", help="Give this tensor, which may be an inner one, as an output. Repeatable."
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz of inputs, or an .npy for each."),
@@ -44,7 +52,7 @@ def parse_shapes(texts: list[str] | None, are_numbers: bool = False) -> dict[str
 
 
 def is_model(path: Path) -> bool:
-    return path.suffix.lower() in (".onnx", ".xml", ".tflite", ".circle")
+    return path.suffix.lower() in IMPORTERS
 
 
 def refuse_to_overwrite(output: Path, *sources: Path | None) -> None:

@@ -8,6 +8,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     ModelPath,
+    OutputTensors,
     Shapes,
     parse_shapes,
     refuse_to_overwrite,
@@ -21,9 +22,10 @@ def command(
         Path | None, typer.Option("--output", "-o", help="By default, the model's name with .xml.")
     ] = None,
     shape: Shapes = None,
+    output_tensor: OutputTensors = None,
 ) -> None:
     """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
     output = output or destination or Path(f"{model.stem}.xml")
     refuse_to_overwrite(output, model)
-    opsetc.read(model, parse_shapes(shape)).save(output)
+    opsetc.read(model, parse_shapes(shape), output_tensor).save(output)
     print(f"wrote {output} and {output.with_suffix('.bin')}")

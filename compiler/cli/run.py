@@ -8,6 +8,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Inputs,
+    OutputTensors,
     Runnable,
     Threads,
     is_model,
@@ -20,15 +21,24 @@ def command(
     input: Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz, or an .npy for one output.")] = None,
     threads: Threads = None,
+    output_tensor: OutputTensors = None,
 ) -> None:
     """Run a library on arrays from files."""
     from opsetc.cli import arrays as files
     from opsetc.errors import located
 
-    module = opsetc.compile(file, threads=threads) if is_model(file) else opsetc.load(file, threads)
+    if is_model(file):
+        module = opsetc.compile(opsetc.read(file, outputs=output_tensor), threads=threads)
+    else:
+        module = opsetc.load(file, threads)
+    names = output_tensor or [info.name for info in module.outputs]
+    for name in names:
+        if all(info.name != name for info in module.outputs):
+            raise opsetc.Error(f"{file}: has no output {name!r}; for an inner tensor, give the model, not a library")
     feeds = files.read_inputs([*(arrays or ()), *(input or ())], module.inputs)
     with located(file):
-        results = module.run(feeds)
+        outputs = module.run(feeds)
+    results = {name: outputs[name] for name in names}
     if output:
         files.write_outputs(output, results)
     for name, array in results.items():

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import difflib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,7 +13,7 @@ from opsetc.dtypes import numpy_type
 from opsetc.errors import ModelError, located
 from opsetc.files import StrPath
 from opsetc.graph import dims
-from opsetc.graph.nodes import Value, parameter
+from opsetc.graph.nodes import Assert, Node, Value, ancestors, parameter
 from opsetc.graph.subgraph import Graph
 from opsetc.runtime.signature import TensorInfo
 
@@ -30,6 +30,7 @@ class Model:
     name: str
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
+    tensors: Mapping[str, Value]  # what can be asked for as an output, by the names that the file gives
     path: Path | None  # the file that it was read from, for error messages
 
     def __init__(self, results: Any, *arguments: Any, **keywords: Any) -> None:
@@ -38,12 +39,21 @@ class Model:
         self.__dict__.update(assemble(results, *arguments, **keywords).__dict__)
 
     @classmethod
-    def of(cls, graph: Graph, output_names: Sequence[str], name: str = "", path: Path | None = None) -> Model:
-        """A model of `graph`, whose parameters carry the names of the inputs."""
+    def of(
+        cls,
+        graph: Graph,
+        output_names: Sequence[str],
+        name: str = "",
+        path: Path | None = None,
+        tensors: Mapping[str, Value] | None = None,
+    ) -> Model:
+        """A model of `graph`, whose parameters carry the names of the inputs. `tensors` names its inner values."""
         model = cls.__new__(cls)
         model.graph, model.name, model.path = graph, name, path
         model.input_names, model.output_names = tuple(x.name for x in graph.parameters), tuple(output_names)
         assert len(model.output_names) == len(graph.results)
+        ends = zip(model.input_names + model.output_names, graph.parameters + graph.results)
+        model.tensors = {**(tensors or {}), **dict(ends)}
         graph.check_closed()
         if repeated := [name for name, count in Counter(model.input_names).items() if count > 1]:
             raise ModelError(f"two inputs are named {repeated[0]!r}")
@@ -93,11 +103,49 @@ class Model:
         """This model with the shapes of some inputs set, and every type inferred again."""
         if not shapes:
             return self
-        model = copy.copy(self)
-        model.__dict__.pop("network", None)
+        new = {value: value for value in self.tensors.values() if value.foldable}
+
+        def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
+            outputs = node.op.apply(*inputs)
+            new.update(zip(node.outputs, outputs))
+            return outputs
+
         with located(self.path):
-            model.graph = Graph.trace(set_shapes(self.graph.parameters, shapes), self.graph.inline)
-        return model
+            parameters = set_shapes(self.graph.parameters, shapes)
+            graph = Graph.trace(parameters, partial(self.graph.inline, visit=copied))
+        new.update(zip(self.graph.parameters, parameters))
+        tensors = {name: new[value] for name, value in self.tensors.items() if value in new}
+        return Model.of(graph, self.output_names, self.name, self.path, tensors)
+
+    def with_outputs(self, names: Iterable[str] | None) -> Model:
+        """This model with the tensors of those names as its outputs. It keeps all its inputs and its state."""
+        if names is None:
+            return self
+        names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        with located(self.path):
+            if not names:
+                raise ModelError("the list of outputs is empty")
+            results = tuple(map(self._tensor, names))
+        stores = [sink for sink in self.graph.sinks if not isinstance(sink.op, Assert)]
+        needed = ancestors([*results, *stores])
+
+        def matters(sink: Value) -> bool:
+            """A check that a later node brought guards nothing that is left, and would keep that node's inputs."""
+            if not (sink.node and isinstance(sink.op, Assert)):
+                return True
+            return bool(needed) and (sink.node.serial < needed[-1].serial or sink.node.name == needed[-1].name)
+
+        graph = Graph(self.graph.parameters, results, tuple(filter(matters, self.graph.sinks)))
+        return Model.of(graph, names, self.name, self.path, self.tensors)
+
+    def _tensor(self, name: str) -> Value:
+        if name in self.tensors:
+            return self.tensors[name]
+        made = [x for x, value in self.tensors.items() if value.node and value.node.name == name]
+        holding = [x for x in self.tensors if str(name).lower() in x.lower()]
+        near = list(dict.fromkeys([*made, *difflib.get_close_matches(str(name), self.tensors), *holding]))[:5]
+        hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "those in subgraphs cannot be outputs"
+        raise ModelError(f"the main graph has no tensor named {name!r}; {hint}")
 
     def save(self, path: StrPath) -> None:
         """Write the model as OpenVINO IR: `path`, and a `.bin` beside it."""

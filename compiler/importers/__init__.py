@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from opsetc.errors import ModelError, file_errors, located
-from opsetc.graph.model import Model, Shapes
 
-ModelSource: TypeAlias = Model | str | os.PathLike[str] | Any  # or an onnx.ModelProto
+if TYPE_CHECKING:  # the command line looks at `IMPORTERS` before it knows whether it needs the graph
+    from opsetc.graph.model import Model, Shapes
+
+ModelSource: TypeAlias = "Model | str | os.PathLike[str] | Any"  # or an onnx.ModelProto
 
 # Each module has `read_file(path, shapes) -> Model`.
 IMPORTERS = {".onnx": "onnx", ".xml": "ir", ".tflite": "tflite", ".circle": "tflite"}
 
 
-def read(model: ModelSource, shapes: Shapes | None = None) -> Model:
-    """Read an .onnx, .xml, .tflite or .circle file, or an `onnx.ModelProto`. `shapes` sets input shapes by name."""
+def read(model: ModelSource, shapes: Shapes | None = None, outputs: Iterable[str] | None = None) -> Model:
+    """Read an .onnx, .xml, .tflite or .circle file, or an `onnx.ModelProto`.
+
+    `shapes` sets input shapes by name. `outputs` names the tensors, inner ones too, that replace the model's outputs.
+    """
+    from opsetc.graph.model import Model
+
     if isinstance(model, Model):
-        return model.with_shapes(shapes)
+        return model.with_outputs(outputs).with_shapes(shapes)
+    return _imported(model, shapes).with_outputs(outputs)
+
+
+def _imported(model: ModelSource, shapes: Shapes | None) -> Model:
     if type(model).__name__ == "ModelProto":
         from opsetc.importers.onnx import read_proto
 

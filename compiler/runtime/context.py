@@ -11,11 +11,10 @@ from ctypes import addressof, c_char
 import numpy as np
 
 from opsetc.dtypes import TABLE, Array
-from opsetc.errors import InputError, LibraryError
-from opsetc.runtime.library import Library
+from opsetc.errors import LibraryError
+from opsetc.runtime.library import Library, run_error
 from opsetc.runtime.signature import TensorInfo
 
-_INPUT_FAULTS = (1, 2)  # of the error codes
 _CPU = 1
 
 
@@ -89,6 +88,8 @@ class Context:
                 port.point_at(array)
             results.append(array)
         if code := self._run(*self._arguments):
-            message = self.functions["error"](self.handle).decode(errors="replace")
-            raise (InputError if code in _INPUT_FAULTS else LibraryError)(message)
+            raise run_error(code, self.functions["error"](self.handle))
         return {port.info.name: port.copy_out() if x is None else x for port, x in zip(self._outputs, results)}
+
+    def reset(self) -> None:
+        self.functions["reset"](self.handle)

@@ -10,14 +10,16 @@ import os
 import shutil
 import struct
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opsetc.errors import LibraryError, file_errors
+from opsetc.errors import Error, InputError, LibraryError, file_errors
 
 FORMAT_VERSION = 1
 DESCRIPTION_SECTION = ".opsetc"
 
+_INPUT_FAULTS = (1, 2)  # of the error codes
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "create": (ctypes.c_void_p, [ctypes.c_int]),
     "run": (ctypes.c_int, [ctypes.c_void_p] * 3),
@@ -52,18 +54,35 @@ def read_description(path: Path, shown: object = None) -> dict[str, Any]:
     return description
 
 
+def architecture_of(description: Mapping[str, Any]) -> str:
+    return str(description.get("architecture", "x86_64"))  # the first release had no other
+
+
+def is_foreign(description: Mapping[str, Any]) -> bool:
+    return architecture_of(description) != os.uname().machine
+
+
+def run_error(code: int, message: bytes) -> Error:
+    return (InputError if code in _INPUT_FAULTS else LibraryError)(message.decode(errors="replace"))
+
+
 class Library:
-    """A private copy of the file, since `dlopen` would hand back whatever it once loaded from the same path."""
+    """A private copy of the file, since `dlopen` would hand back whatever it once loaded from the same path.
+
+    One for another architecture is only copied, and has no `functions`.
+    """
 
     def __init__(self, path: Path) -> None:
         with file_errors(path, "read"):
-            descriptor = os.memfd_create("opsetc")
+            self.descriptor = descriptor = os.memfd_create("opsetc")
             handles: list[int] = []
             # At exit, other threads may still be running the code.
             weakref.finalize(self, _unload, descriptor, handles).atexit = False
             self.copy = Path(f"/proc/self/fd/{descriptor}")
             shutil.copyfile(path, self.copy)
         self.description = read_description(self.copy, shown=path)
+        if is_foreign(self.description):
+            return
         try:
             dll = ctypes.CDLL(str(self.copy))
         except OSError as error:

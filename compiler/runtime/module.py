@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -18,8 +18,11 @@ from opsetc.errors import Error, InputError, located
 from opsetc.files import StrPath, replacing
 from opsetc.runtime.context import Context
 from opsetc.runtime.header import c_prefix, header_text
-from opsetc.runtime.library import Library, read_description
+from opsetc.runtime.library import Library, architecture_of, is_foreign, read_description
 from opsetc.runtime.signature import Feeds, TensorInfo, in_order
+
+if TYPE_CHECKING:
+    from opsetc.runtime.emulation import EmulatedContext
 
 
 class Unlinked(Protocol):
@@ -40,7 +43,7 @@ class Module:
         self.outputs = tuple(map(TensorInfo.from_json, self.description["outputs"]))
         self._source, self._threads = source, check_threads(threads) or 0
         self._library = source if isinstance(source, Library) else None
-        self._idle: list[Context] = []  # concurrent calls each take their own context
+        self._idle: list[Context | EmulatedContext] = []  # concurrent calls each take their own context
         self._lock = threading.Lock()
         self._has_state = bool(self.description["variables"])
         self._no_outputs = (None,) * len(self.outputs)
@@ -49,6 +52,11 @@ class Module:
     def __repr__(self) -> str:
         ports = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
         return f"Module({' -> '.join(ports)}, target={self.description['target']!r})"
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether the library is for another architecture, so that `run` goes through qemu."""
+        return is_foreign(self.description)
 
     @property
     def tuned_workloads(self) -> tuple[int, int]:
@@ -82,11 +90,15 @@ class Module:
         """Put the model's variables back to their initial values."""
         with self._lock:
             for context in self._idle if self._has_state else ():
-                context.functions["reset"](context.handle)
+                context.reset()
 
     def profile(self, inputs: Feeds, runs: int = 10) -> list[float]:
         """The median seconds that each entry of `description["kernels"]` takes. It leaves the state alone."""
+        if self.is_emulated:
+            machine = architecture_of(self.description)
+            raise Error(f"times under qemu mean nothing: time this library on an {machine} machine")
         arrays, context = in_order(self.inputs, inputs), self._new_context()
+        assert isinstance(context, Context)
         context.run(arrays, self._no_outputs)
         seconds = np.zeros((runs, len(self.description["kernels"])))
         for row in seconds:
@@ -127,11 +139,15 @@ class Module:
         finally:
             self._idle.append(context)
 
-    def _new_context(self) -> Context:
+    def _new_context(self) -> Context | EmulatedContext:
         if self._library is None:
             assert not isinstance(self._source, Library)
             with self._source.link("model.so", "model") as built:
                 self._library = Library(built)
+        if self.is_emulated:
+            from opsetc.runtime.emulation import EmulatedContext  # it would slow every start
+
+            return EmulatedContext(self._library, self._threads, self.outputs)
         return Context(self._library, self._threads, self.inputs, self.outputs)
 
     def _targets(self, out: Feeds) -> list[Array | None]:
@@ -151,8 +167,10 @@ class Module:
 def load(path: StrPath, threads: int | None = None) -> Module:
     """Load a compiled library. This runs its native code, so load only files that you trust."""
     module = Module(Library(Path(path)), threads)
-    with located(path):
-        module._idle.append(module._new_context())  # a CPU that lacks an instruction is refused here
+    # qemu and a GPU's driver wait for the first run, so that any machine can look at a library and save it.
+    if not module.is_emulated and not module.description["target"].startswith(("cuda", "opencl")):
+        with located(path):
+            module._idle.append(module._new_context())  # a CPU that lacks an instruction is refused here
     return module
 
 

@@ -1,0 +1,124 @@
+"""A context of a library for another architecture, which lives in a runner under qemu-user."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from opsetc.dtypes import Array
+from opsetc.errors import Error, LibraryError, file_errors
+from opsetc.runtime.library import Library, architecture_of
+from opsetc.runtime.runner import Replies, feed_request, reset_request, run_request, runner_program
+from opsetc.runtime.signature import TensorInfo
+
+# By architecture: Debian's name for it, and its dynamic loader.
+_SYSTEMS = {"aarch64": ("arm64", "lib/ld-linux-aarch64.so.1"), "x86_64": ("amd64", "lib64/ld-linux-x86-64.so.2")}
+
+
+def emulator(architecture: str) -> list[str]:
+    """The words that run a program for `architecture`, when put before it."""
+    if architecture not in _SYSTEMS:
+        raise LibraryError(f"the library is for {architecture}, which this opsetc cannot run")
+    debian_name, loader = _SYSTEMS[architecture]
+    qemu = shutil.which(f"qemu-{architecture}") or shutil.which(f"qemu-{architecture}-static")
+    root = os.environ.get("QEMU_LD_PREFIX", f"/usr/{architecture}-linux-gnu")
+    if qemu and Path(root, loader).exists():
+        return [qemu, "-L", root]
+    missing = f"{Path(root, loader)} is missing" if qemu else f"qemu-{architecture} is not on the PATH"
+    raise LibraryError(
+        f"a library for {architecture} runs here only under qemu, and {missing}: install qemu-user and "
+        f"libc6-{debian_name}-cross (apt), or qemu and a sysroot, with QEMU_LD_PREFIX set to it"
+    )
+
+
+class EmulatedContext:
+    """Serves as a `Context`. If its process is lost, the next run starts another."""
+
+    def __init__(self, library: Library, threads: int, outputs: Sequence[TensorInfo]) -> None:
+        self._library, self._threads, self._outputs = library, threads, outputs
+        self._process: _Process | None = None
+        self._holds_state = False
+
+    def run(self, inputs: Sequence[Array], given: Sequence[Array | None]) -> dict[str, Array]:
+        if not (self._process and self._process.is_usable):
+            if self._holds_state:
+                raise LibraryError(
+                    "under qemu, the model's state does not outlast a fork or a broken run: call reset()"
+                )
+            self._process = _Process(self._library, self._threads)
+        requests = [*(feed_request(*item) for item in enumerate(inputs)), run_request(0, given)]
+        arrays = self._process.ask(requests, self._outputs)
+        self._holds_state = bool(self._library.description["variables"])
+        results = {}
+        for info, array, target in zip(self._outputs, arrays, given):
+            if target is not None:
+                target[...] = array
+            results[info.name] = array if target is None else target
+        return results
+
+    def reset(self) -> None:
+        self._holds_state = False
+        if self._process and self._process.is_usable:
+            self._process.ask([reset_request(0)])
+
+
+class _Process:
+    def __init__(self, library: Library, threads: int) -> None:
+        architecture = architecture_of(library.description)
+        command, self._owner = emulator(architecture), os.getpid()
+        with file_errors(command[0], "run"), open(os.memfd_create("runner"), "wb") as program:
+            program.write(runner_program(architecture))
+            program.flush()
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            command += [f"/proc/self/fd/{program.fileno()}", library.description["name"], str(threads)]
+            # With no buffers, a forked child has nothing to flush into its parent's runner.
+            process = subprocess.Popen(
+                [*command, library.copy],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                pass_fds=(program.fileno(), library.descriptor),
+                start_new_session=True,  # Ctrl-C at a prompt must not cost the state
+            )
+        self._end = weakref.finalize(self, _end, process, self._log, self._owner)
+        assert process.stdin and process.stdout
+        self._requests, self._replies = process.stdin, Replies(process.stdout)
+        self.ask([])
+
+    @property
+    def is_usable(self) -> bool:
+        return self._end.alive and self._owner == os.getpid()
+
+    def ask(self, requests: Sequence[bytes], outputs: Sequence[TensorInfo] = ()) -> list[Array]:
+        try:
+            with contextlib.suppress(BrokenPipeError):  # the reply says more
+                for request in map(memoryview, requests):
+                    while request:
+                        request = request[self._requests.write(request) :]
+            self._replies.check()
+            return [self._replies.output(info.dtype) for info in outputs]
+        except Error:
+            raise
+        except EOFError:
+            self._log.seek(0)
+            words = self._log.read().decode(errors="replace").strip()[-500:]
+            self._end()
+            raise LibraryError(f"qemu stopped while it ran the library: {words or 'it was killed'}") from None
+        except BaseException:  # such as Ctrl-C, which leaves half a reply in the pipe
+            self._end()
+            raise
+
+
+def _end(process: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave the runner to its parent
+        process.kill()
+    with process, log:  # closes the pipes and waits, which in a forked child returns at once
+        pass

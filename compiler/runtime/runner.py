@@ -1,0 +1,89 @@
+"""Building runner.c, and speaking to it. Its opening comment defines the requests and the replies."""
+
+from __future__ import annotations
+
+import math
+import struct
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from opsetc.dtypes import TABLE, Array
+from opsetc.errors import file_errors
+from opsetc.runtime.library import run_error
+
+_FEED, _RUN, _RESET, _PROFILE, _COMPARE = range(1, 6)
+_BASELINES = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
+
+
+@cache
+def runner_program(architecture: str) -> bytes:
+    from opsetc.targets import resolve_target
+    from opsetc.targets.linker import run_compiler
+
+    source = str(files("opsetc.runtime") / "runner.c")
+    with file_errors(tempfile.gettempdir(), "write temporary files"), tempfile.TemporaryDirectory() as folder:
+        arguments = ["-O2", "-s", source, "-ldl", "-lm", "-lpthread", "-o", "runner"]
+        run_compiler(resolve_target(_BASELINES[architecture]), arguments, Path(folder))
+        return Path(folder, "runner").read_bytes()
+
+
+def feed_request(index: int, array: Array) -> bytes:
+    return _numbers(_FEED, index) + _layout(array) + array.tobytes()
+
+
+def run_request(library: int, given: Sequence[Array | None]) -> bytes:
+    outputs = (_numbers(0) if array is None else _numbers(1) + _layout(array) for array in given)
+    return _numbers(_RUN, library, len(given)) + b"".join(outputs)
+
+
+def reset_request(library: int) -> bytes:
+    return _numbers(_RESET, library)
+
+
+def profile_request(library: int, outputs: int, kernels: int, most_runs: int, seconds: float) -> bytes:
+    return _numbers(_PROFILE, library, outputs, kernels, most_runs, int(1e9 * seconds))
+
+
+def compare_request(library: int, outputs: int, first: int) -> bytes:
+    return _numbers(_COMPARE, library, outputs, first)
+
+
+class Replies:
+    """Raises `EOFError` where they break off."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def check(self) -> None:
+        """Read the start of a reply, and raise the error that it may be."""
+        if code := self._number():
+            raise run_error(code, self.array([self._number()], "uint8").tobytes())
+
+    def output(self, dtype: np.dtype[Any]) -> Array:
+        return self.array(self.array([self._number()], "int64").tolist(), dtype)
+
+    def array(self, shape: Sequence[int], dtype: np.dtype[Any] | str) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        data = bytearray()
+        while len(data) < size:  # a pipe gives a little at a time
+            if not (piece := self._stream.read(min(size - len(data), 1 << 20))):
+                raise EOFError
+            data += piece
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def _number(self) -> int:
+        return int(self.array([], "int64"))
+
+
+def _numbers(*numbers: int) -> bytes:
+    return struct.pack(f"<{len(numbers)}q", *numbers)
+
+
+def _layout(array: Array) -> bytes:
+    return _numbers(*TABLE[array.dtype.name][1:], array.ndim, *array.shape)

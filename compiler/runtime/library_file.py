@@ -1,0 +1,60 @@
+"""A library as a file: reading what it says about itself, and putting it in place with its header."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import shutil
+import struct
+from pathlib import Path
+from typing import Any
+
+from opsetc.errors import LibraryError, file_errors
+from opsetc.files import replacing_all
+from opsetc.runtime.elf import ARCHIVE_MAGIC, ELF_MAGIC, first_member, sections
+from opsetc.runtime.header import header_text
+
+FORMAT_VERSION = 1
+DESCRIPTION_SECTION = ".opsetc"
+
+
+def names_archive(path: Path) -> bool:
+    """Whether a library that is saved there is to be static."""
+    return path.suffix.lower() == ".a"
+
+
+def read_description(path: Path, shown: object = None, to_load: bool = False) -> dict[str, Any]:
+    """What a shared or static library says about itself, read from its ELF section without running any of it."""
+    shown = shown or path
+    with file_errors(shown, "read"), path.open("rb") as file:
+        magic = file.read(len(ARCHIVE_MAGIC))
+        if not magic.startswith((ELF_MAGIC, ARCHIVE_MAGIC)):
+            raise LibraryError(f"{shown}: not a compiled library")
+        is_archive = magic == ARCHIVE_MAGIC
+        if is_archive and to_load:
+            raise LibraryError(f"{shown}: a static library is only for linking; to load a model, compile it to a .so")
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+            try:
+                found = sections(image, first_member(image) if is_archive else 0)
+                own = next((x for x in found if x.name == DESCRIPTION_SECTION.encode()), None)
+                if own is None:
+                    raise LibraryError(f"{shown}: a library, but not one that opsetc compiled")
+                description: dict[str, Any] = json.loads(image[own.start : own.start + own.size].rstrip(b"\0"))
+                is_newer = description["format_version"] > FORMAT_VERSION
+            except (struct.error, LookupError, ValueError, OverflowError, TypeError):
+                raise LibraryError(f"{shown}: the library is truncated or damaged") from None
+    if is_newer:
+        raise LibraryError(f"{shown}: format version {description['format_version']} needs a newer opsetc")
+    return description
+
+
+def install(built: Path, path: Path) -> None:
+    """Copy a library to `path`, and write its header beside it."""
+    with file_errors(path, "write"), built.open("rb") as file:
+        if names_archive(path) and file.read(len(ARCHIVE_MAGIC)) != ARCHIVE_MAGIC:
+            raise LibraryError(f"{path}: a loaded library cannot become a static one; compile the model again")
+    with replacing_all(path, path.with_suffix(".h")) as (library, header):
+        header.write_text(header_text(read_description(built)))
+        shutil.copyfile(built, library)
+        if not names_archive(path):
+            library.chmod(library.stat().st_mode | (library.stat().st_mode & 0o444) >> 2)

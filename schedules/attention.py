@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from opsetc.graph import Node, dims
 from opsetc.relay_ops.kernel import Tensor, broadcast_index, const, select, unravel
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.costs import typical
 from opsetc.schedules.loops import piece_length, tile_rows, vectors
-from opsetc.schedules.microkernel import MOST_ROW_POINTERS, RegisterTile, panels, tile_shapes
+from opsetc.schedules.microkernel import RegisterTile, panels, tile_shapes
 from opsetc.schedules.products import is_static_transpose
 from opsetc.schedules.rows import exponentiate_row
 from opsetc.schedules.site import Site, schedule
@@ -36,6 +36,12 @@ def _is_attention(node: Node) -> bool:
     )
 
 
+def head_matrix(x: Tensor, head: Int, batch: Sequence[dims.Dim]) -> Tensor:
+    """The last two axes of an operand that is broadcast over `batch`, at that flat position."""
+    x = x.view([*[1] * (2 - x.rank), *x.shape], [*[0] * (2 - x.rank), *x.strides])
+    return x.at(*broadcast_index(unravel(head, batch), x.shape[:-2], tuple(batch)))
+
+
 @schedule(
     "attention", accepts=_is_attention, has_epilogue=True, absorbs=lambda anchor, i, x: i < 3 and is_static_transpose(x)
 )
@@ -46,12 +52,8 @@ def attention(site: Site) -> None:
     heads, (depth, length) = dims.product(batch), keys.shape[-2:]
     site.notes.update(algorithm="attention", flops=2 * typical(heads * rows * length * (depth + columns)))
 
-    def matrix(x: Tensor, head: Int) -> Tensor:
-        x = x.view([*[1] * (2 - x.rank), *x.shape], [*[0] * (2 - x.rank), *x.strides])
-        return x.at(*broadcast_index(unravel(head, batch), x.shape[:-2], tuple(batch)))
-
     def tile_for(width: dims.Dim) -> tuple[int, int]:
-        shapes = tile_shapes(cpu, min(typical(rows), BLOCK), typical(width), MOST_ROW_POINTERS)
+        shapes = tile_shapes(cpu, min(typical(rows), BLOCK), typical(width), cpu.row_pointers)
         return shapes[0][0], shapes[0][1] * lanes
 
     (key_height, key_width), (value_height, value_width) = tile_for(length), tile_for(columns)
@@ -59,7 +61,10 @@ def attention(site: Site) -> None:
     packed_keys = code.temporary([heads, key_panels, depth, key_width], "float32")
     packed_values = code.temporary([heads, value_panels, length, value_width], "float32")
     for head in code.parallel(heads):
-        for source, packed in ((matrix(keys, head), packed_keys), (matrix(values, head), packed_values)):
+        for source, packed in (
+            (head_matrix(keys, head, batch), packed_keys),
+            (head_matrix(values, head, batch), packed_values),
+        ):
             count, _, width = packed.shape[1:]
             for panel, used in panels(code, 0, count, source.shape[1], int(width)):
                 part = source.view(source.shape, source.strides, source.offset([0, panel * width]))
@@ -84,7 +89,7 @@ def attention(site: Site) -> None:
     for head, block in code.parallel_grid(heads, dims.ceildiv(rows, BLOCK)):
         first = code.index(block * BLOCK)
         height = piece_length(code, rows, block, BLOCK)
-        whole = matrix(queries, head)
+        whole = head_matrix(queries, head, batch)
         own_queries = whole.view(whole.shape, whole.strides, whole.offset([first]))
 
         for tile, row_of, corner, _used in products(own_queries, height, packed_keys.at(head), length, key_height):
@@ -93,7 +98,7 @@ def attention(site: Site) -> None:
 
         for row in code.loop(height):
             line = scores.at(row)
-            for x in (matrix(x, head) for x in bias):
+            for x in (head_matrix(x, head, batch) for x in bias):
                 own = x.at(first + row if x.shape[0] != 1 else 0)
                 for start, count in vectors(code, length, lanes):
                     line[start] = line.vector(start, count) + (own[0] if x.shape[1] == 1 else own.vector(start, count))

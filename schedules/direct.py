@@ -15,16 +15,15 @@ from opsetc.graph import Dim, dims
 from opsetc.relay_ops.kernel import Tensor, lift, unravel
 from opsetc.relay_ops.kernel.tensor import Int, dot
 from opsetc.relay_ops.movement import is_inside
+from opsetc.schedules.arithmetic import F32, PAIRS, Arithmetic, bytes_by, integer_arithmetic
 from opsetc.schedules.choices import Template
 from opsetc.schedules.costs import in_parallel, streaming_cycles
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.loops import piece_length, smaller, tile_rows, vectors
 from opsetc.schedules.microkernel import (
     CACHE_LINE,
-    F32,
-    MOST_ROW_POINTERS,
-    PAIRS,
-    Arithmetic,
+    MatrixTile,
+    Prefetcher,
     RegisterTile,
     panels,
     prefetcher,
@@ -35,12 +34,12 @@ from opsetc.schedules.microkernel import (
 from opsetc.schedules.operands import (
     Operands,
     float_operands,
-    integer_arithmetic,
     integer_operands,
     scaled_blocks,
     scaled_operands,
 )
 from opsetc.schedules.options import Options
+from opsetc.targets import Cpu
 
 CHEAP_EPILOGUE = 12  # up to this cost it is unrolled over the register tile; a dearer one loops over the tile's rows
 
@@ -70,7 +69,7 @@ class Direct(ProductTemplate):
 
     @classmethod
     def arithmetic(cls, layer: Layer, options: Options) -> Arithmetic:
-        return F32 if layer.dtype == "float32" else integer_arithmetic(layer, options.cpu)
+        return F32 if layer.dtype == "float32" else integer_arithmetic(options.cpu, layer.dtype, layer.weight_type)
 
     @classmethod
     def chunk_counts(cls, layer: Layer, width: int, options: Options) -> list[int]:
@@ -84,11 +83,11 @@ class Direct(ProductTemplate):
     @classmethod
     def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
         cpu, line = options.cpu, _line_length(layer)
-        shapes = tile_shapes(cpu, layer.rows, layer.columns, MOST_ROW_POINTERS, cls.arithmetic(layer, options))
+        shapes = tile_shapes(cpu, layer.rows, layer.columns, cpu.row_pointers, cls.arithmetic(layer, options))
         if line:
             shapes += tile_shapes(cpu, line, layer.columns, 16, cls.arithmetic(layer, options))
         for rows, width in dict.fromkeys(shapes):
-            count, panel_count = _tile_count(layer, rows), -(-layer.columns // (width * cpu.lanes))
+            count, panel_count = _tile_count(layer, rows, cpu), -(-layer.columns // (width * cpu.lanes))
             blocks = {-(-count // size) for size in (2, 4, 8, 16, 32, 64)}
             blocks |= {int(dims.round_up(n, options.threads)) for n in blocks if 1 < n < count}
             for n, chunks in itertools.product(sorted(blocks), cls.chunk_counts(layer, width * cpu.lanes, options)):
@@ -106,24 +105,27 @@ class Direct(ProductTemplate):
 
     def cycles(self, layer: Layer, options: Options) -> float:
         cpu, arithmetic = options.cpu, self.arithmetic(layer, options)
-        count, all_vectors = _tile_count(layer, self.rows), -(-layer.columns // cpu.lanes)
+        count, all_vectors = _tile_count(layer, self.rows, cpu), -(-layer.columns // cpu.lanes)
         panel_count, blocks = -(-all_vectors // self.vectors), -(-count // self.tiles)
-        steps = layer.depth / arithmetic.per_word
+        steps = self.steps(layer, options)
         overhead = self.chunks * (self.rows * all_vectors + 20 * panel_count)
-        if not _uses_lines(layer, self.rows):
+        if not _uses_lines(layer, self.rows, cpu):
             overhead += panel_count * self.chunks * self.rows * (3 * len(layer.axes) + 2 * layer.taps * layer.is_padded)
-        compute = count * (
-            steps * row_cycles(self.rows, self.vectors, all_vectors) + overhead + self.extra_cycles(layer, all_vectors)
-        )
+        products = steps * row_cycles(cpu, self.rows, self.vectors, all_vectors, arithmetic)
+        compute = count * (products + overhead + self.extra_cycles(layer, all_vectors))
 
         block_rows = min(self.tiles * self.rows, layer.rows)
-        left = layer.input_bytes / arithmetic.per_word * block_rows / layer.rows
-        right, piece = 4 * steps * all_vectors * cpu.lanes, 4 * steps * self.vectors * cpu.lanes / self.chunks
+        left = layer.input_bytes / 4 * item_size(arithmetic.left) * block_rows / layer.rows
+        column_bytes = arithmetic.word_bytes * steps
+        right, piece = column_bytes * all_vectors * cpu.lanes, column_bytes * self.vectors * cpu.lanes / self.chunks
         stays = left + 2 * piece + 4 * block_rows * self.vectors * cpu.lanes <= 0.7 * cpu.l2_bytes
         rereads = blocks * left * (self.splits if stays else panel_count) / cpu.l3_bandwidth
         weights = streaming_cycles(options, right, blocks, beside=left, compute=compute)
         tasks = layer.groups * blocks * min(self.splits, panel_count)
         return in_parallel(layer.groups * (compute + 0.4 * rereads + weights), tasks, options)
+
+    def steps(self, layer: Layer, options: Options) -> float:
+        return layer.depth / self.arithmetic(layer, options).per_word
 
     def extra_cycles(self, layer: Layer, all_vectors: int) -> float:
         """For each row of tiles, beyond its multiplications."""
@@ -132,11 +134,11 @@ class Direct(ProductTemplate):
     def operands(self, product: Product, width: int) -> Operands:
         if product.layer.dtype == "float32":
             return float_operands(product, width, self.chunks)
-        return integer_operands(product, width)
+        return integer_operands(product, width, self.arithmetic(product.layer, product.site.options))
 
     def write(self, product: Product) -> None:
         kernel, code = DirectKernel(product, self), product.site.code
-        line = product.layer.sizes[-1] if _uses_lines(product.layer, self.rows) else product.rows
+        line = product.layer.sizes[-1] if _uses_lines(product.layer, self.rows, kernel.cpu) else product.rows
         per_line = dims.ceildiv(line, self.rows)
         count = dims.product([product.rows // line if line != product.rows else 1, per_line])
         share = dims.ceildiv(kernel.panel_count, self.splits)
@@ -180,6 +182,8 @@ class Scaled(Direct):
         is_plain = (layer.dtype, layer.weight_type, len(layer.channels)) == ("float32", "float32", 1)
         if options.precision != "fast" or not is_plain or layer.is_strided or layer.channels[0] < 16:
             return False
+        if options.cpu.has_widening_products:  # these take one product a lane, as f32 does
+            return False
         fits_tile = tile_fits(options.cpu, self.rows, self.vectors, PAIRS)
         return fits_tile and self.tiles <= 1024 and self.chunks == scaled_blocks(layer.channels[0])[0]
 
@@ -191,14 +195,43 @@ class Scaled(Direct):
         return scaled_operands(product, width)
 
 
-def _uses_lines(layer: Layer, rows: int) -> bool:
+@dataclass(frozen=True)
+class Matrices(Direct):
+    """8-bit integers, with instructions that multiply 2x8 by 8x2 and so do twice as much as a dot product."""
+
+    algorithm = "i8mm"
+
+    @classmethod
+    def arithmetic(cls, layer: Layer, options: Options) -> Arithmetic:
+        return bytes_by(8, layer.dtype)
+
+    @classmethod
+    def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
+        return super().space(layer, options) if cls._applies(layer, options) else iter(())
+
+    @staticmethod
+    def _applies(layer: Layer, options: Options) -> bool:
+        return options.cpu.has_byte_matrices and layer.dtype != "float32" and layer.weight_type == "int8"
+
+    def fits(self, layer: Layer, options: Options) -> bool:
+        return self._applies(layer, options) and super().fits(layer, options)
+
+    def steps(self, layer: Layer, options: Options) -> float:
+        return layer.taps * -(-layer.channels[0] // 8)
+
+    def extra_cycles(self, layer: Layer, all_vectors: int) -> float:
+        """Putting the sums back in rows, and copying pixels that are half a word too short."""
+        return self.rows * (all_vectors / 2 + (layer.channels[0] % 8 == 4) * (4 + layer.channels[0] / 16))
+
+
+def _uses_lines(layer: Layer, rows: int, cpu: Cpu) -> bool:
     """Whether tiles keep within lines. Where that wastes little, it saves working out a pointer for each row."""
     line = _line_length(layer)
-    return line >= rows and (rows > MOST_ROW_POINTERS or -line % rows <= line * min(4 / layer.depth, 0.2))
+    return line >= rows and (rows > cpu.row_pointers or -line % rows <= line * min(4 / layer.depth, 0.2))
 
 
-def _tile_count(layer: Layer, rows: int) -> int:
-    line = layer.sizes[-1] if _uses_lines(layer, rows) else layer.rows
+def _tile_count(layer: Layer, rows: int, cpu: Cpu) -> int:
+    line = layer.sizes[-1] if _uses_lines(layer, rows, cpu) else layer.rows
     return layer.rows // line * -(-line // rows)
 
 
@@ -209,7 +242,7 @@ class DirectKernel:
         self.panel_count = dims.ceildiv(product.columns, self.width)
         self.operands = operands = choice.operands(product, self.width)
         self.chunks = int(operands.weights.shape[2])
-        self.is_linear = _uses_lines(product.layer, choice.rows)
+        self.is_linear = _uses_lines(product.layer, choice.rows, self.cpu)
         dtype = "float32" if operands.is_scaled else operands.arithmetic.sums
         self.partial = self.code.scratch([choice.tiles if self.chunks > 1 else 1, choice.rows, self.width], dtype)
 
@@ -244,7 +277,7 @@ class DirectKernel:
         self, group: Int, row_of: Callable[[Int], Int], number: Int, panel: Int, columns: Int, chunk: Int
     ) -> None:
         code, site, operands, lanes = self.code, self.product.site, self.operands, self.cpu.lanes
-        tile = RegisterTile(
+        tile = (MatrixTile if operands.arithmetic.is_matrix else RegisterTile)(
             code, self.cpu, self.choice.rows, columns if isinstance(columns, int) else self.width, operands.arithmetic
         )
         partial = self.partial.at(number if self.chunks > 1 else 0)
@@ -273,6 +306,7 @@ class DirectKernel:
             tile.accumulate(left, right, steps - operands.is_scaled, self._prefetchers(left[0], weights, number, first))
             if operands.is_scaled:
                 self._add_scaled(tile, partial, left, right)
+        tile.finish()
 
         is_unrolled = site.epilogue_cost <= CHEAP_EPILOGUE and isinstance(columns, int)
         sums = tile.sums if is_unrolled and not operands.is_scaled else partial
@@ -324,7 +358,7 @@ class DirectKernel:
                 )
             done += math.prod(kernel) * steps
 
-    def _prefetchers(self, left: Tensor, weights: Tensor, tile: Int, first: Int) -> list[Callable[[Int], None]]:
+    def _prefetchers(self, left: Tensor, weights: Tensor, tile: Int, first: Int) -> list[Prefetcher]:
         code, layer, result = self.code, self.product.layer, []
         if layer.weight_type and self.choice.tiles > 1 and 4 * layer.depth * layer.columns > self.cpu.l1_bytes:
             # Between them, the tiles of a block fetch the weights that come next, which follow these in memory.

@@ -1,64 +1,43 @@
 """The register tile under every convolution and matrix product.
 
-Each step broadcasts one 32-bit word from each row of the left operand, and multiplies it with vectors of words from
-the packed right operand. A word holds one f32, two i16 or four 8-bit integers.
+Each step takes one word from each row of the left operand, and multiplies it with vectors of words from the packed
+right operand. A word holds one f32, or a few integers. x86 broadcasts it from memory. NEON loads the words of four
+steps as one vector, and multiplies by one lane of it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const
-from opsetc.relay_ops.kernel.expr import intrinsic, let
 from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.schedules.arithmetic import F32, HALVES, Arithmetic
+from opsetc.schedules.layer import is_unit
 from opsetc.schedules.loops import smaller
 from opsetc.targets import Cpu
 
 CACHE_LINE = 64
-FMA_UNITS, FMA_LATENCY, LOADS_A_CYCLE = 2, 4, 2  # as on Zen 2 to 5, and Intel's cores since Skylake
-MOST_ROW_POINTERS = 8  # beyond that, x86 runs out of address registers
+STEPS_A_LOAD = 4  # where factors are lanes
 
-
-@dataclass(frozen=True)
-class Arithmetic:
-    left: str
-    right: str
-    sums: str
-
-    @property
-    def per_word(self) -> int:
-        return 4 // item_size(self.left)
-
-    def spare_registers(self, cpu: Cpu) -> int:
-        """One for the broadcast, and one for the product where no instruction both multiplies and adds."""
-        return 1 if (cpu.has_fma if self is F32 else cpu.has_byte_dots) else 2
-
-    def multiply_add(self, cpu: Cpu, total: Expr, left: Expr, right: Expr) -> Expr:
-        if self is F32:
-            return left * right + total
-        if cpu.multiplies_by_lane:
-            products = left.bitcast(self.left).astype(self.sums) * right.astype(self.sums)
-            return let(products, lambda x: total + x.shuffle([0, 2, 4, 6]) + x.shuffle([1, 3, 5, 7]))
-        if cpu.has_byte_dots:
-            name = f"llvm.x86.avx512.{'vpdpbusd' if self is QUADS else 'vpdpwssd'}.{32 * cpu.lanes}"
-            return intrinsic(name, total, left.bitcast(self.left), right)
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[cpu.lanes]
-        return total + intrinsic(f"llvm.x86.{name}", left.bitcast(self.left), right, dtype=self.sums)
-
-
-F32 = Arithmetic("float32", "float32", "float32")
-PAIRS = Arithmetic("int16", "int16", "int32")
-QUADS = Arithmetic("uint8", "int8", "int32")  # only with VNNI: AVX2's instruction for it saturates
+Prefetcher: TypeAlias = Callable[[Int, int], None]  # takes the first of some steps, and how many they are
+Right: TypeAlias = Tensor | Callable[[Int, int], Expr]
 
 
 def tile_fits(cpu: Cpu, rows: int, vectors: int, arithmetic: Arithmetic = F32) -> bool:
-    """Whether the sums, one row of the right operand and the spares stay in registers."""
-    return rows * vectors + (vectors if rows > 1 else 0) + arithmetic.spare_registers(cpu) <= cpu.registers
+    """Whether the sums and the factors that a step needs stay in registers."""
+    if arithmetic.is_matrix:
+        rows += rows % 2
+    if cpu.multiplies_by_lane:
+        # LLVM spills unless it has one more. A factor of 16 bits must be in the first 16 registers, which takes slack.
+        return rows * vectors + rows + vectors + (3 if arithmetic == HALVES else 1) <= cpu.registers
+    spares = 1 if arithmetic.is_fused(cpu) else 2  # for the broadcast, and for the product
+    return rows * vectors + (vectors if rows > 1 else 0) + spares <= cpu.registers
 
 
 def tile_shapes(
@@ -72,25 +51,33 @@ def tile_shapes(
         for width in range(1, min(needed, 8) + 1)
         if tile_fits(cpu, height, width, arithmetic)
     ]
-    costs = {(height, width): -(-rows // height) * row_cycles(height, width, needed) for height, width in shapes}
+    costs = {
+        (height, width): -(-rows // height) * row_cycles(cpu, height, width, needed, arithmetic)
+        for height, width in shapes
+    }
     best = min(costs.values())
     return sorted((shape for shape in shapes if costs[shape] <= 1.25 * best), key=costs.__getitem__)[:8]
 
 
-def step_cycles(rows: int, vectors: int) -> float:
-    """One step of a tile. The small last term favours tiles that load less for their arithmetic."""
-    return (
-        max(rows * vectors / FMA_UNITS, (rows + vectors) / LOADS_A_CYCLE, FMA_LATENCY)
-        + 0.04 * rows
-        + 0.2 * vectors
-        + 0.2
+def step_cycles(cpu: Cpu, rows: int, vectors: int, arithmetic: Arithmetic = F32) -> float:
+    """One step of a tile. The small last terms favour tiles that load less for their arithmetic."""
+    operations, left_loads, right_loads = (
+        rows * vectors,
+        rows / (STEPS_A_LOAD if cpu.multiplies_by_lane else 1),
+        vectors,
     )
+    if arithmetic.is_matrix:  # joining two rows takes a vector unit too
+        pairs = -(-rows // 2)
+        operations, left_loads, right_loads = pairs * (2 * vectors + 1), pairs, 2 * vectors
+    busiest = max(operations / cpu.fma_units, (left_loads + right_loads) / cpu.loads_a_cycle, cpu.fma_latency)
+    return busiest + (0.2 if cpu.multiplies_by_lane else 0.04) * left_loads + 0.2 * vectors + 0.2
 
 
-def row_cycles(rows: int, vectors: int, all_vectors: int) -> float:
+def row_cycles(cpu: Cpu, rows: int, vectors: int, all_vectors: int, arithmetic: Arithmetic = F32) -> float:
     """One step of all the tiles that lie side by side, of which the last may be narrower."""
     whole, rest = divmod(all_vectors, vectors)
-    return whole * step_cycles(rows, vectors) + (step_cycles(rows, rest) if rest else 0)
+    last = step_cycles(cpu, rows, rest, arithmetic) if rest else 0
+    return whole * step_cycles(cpu, rows, vectors, arithmetic) + last
 
 
 class RegisterTile:
@@ -115,45 +102,105 @@ class RegisterTile:
         for row, column in self.cells():
             matrix[row, column] = self[row, column]
 
+    def finish(self) -> None:
+        """Call this after the last `accumulate`, to make the sums readable."""
+
     def accumulate(
-        self,
-        left: Sequence[Tensor],
-        right: Tensor | Callable[[Int, int], Expr],
-        steps: Int,
-        prefetchers: Sequence[Callable[[Int], None]] = (),
+        self, left: Sequence[Tensor], right: Right, steps: Int, prefetchers: Sequence[Prefetcher] = ()
     ) -> None:
         """Add the product of the one-axis tensors `left`, a row each, and `right`.
 
         That is [steps, columns * words], or a function of the step and the first column that gives a vector of it.
         """
-        code, lanes, per_word = self.code, self.cpu.lanes, self.arithmetic.per_word
-        for step in code.loop(steps, unroll=isinstance(steps, int) and steps <= 4):
+        code, arithmetic = self.code, self.arithmetic
+        is_grouped = self.cpu.multiplies_by_lane and is_unit(left[0].strides[0])
+        group = min(STEPS_A_LOAD, 16 // arithmetic.word_bytes) if is_grouped else 1
+
+        def take(first: Int, count: int) -> None:
             for prefetch in prefetchers:
-                prefetch(step)
-            vectors = [
-                code.let(
-                    right(step, start) if callable(right) else right.vector([step, start * per_word], lanes * per_word)
-                )
-                for start in self.starts
-            ]
+                prefetch(first, count)
+            self._steps(left, right, first, count)
+
+        whole = code.index(steps // group)
+        for number in code.loop(whole, unroll=isinstance(steps, int) and steps <= 4):
+            take(number * group, group)
+        if not isinstance(steps, int):
+            for step in code.loop(whole * group, steps) if group > 1 else ():
+                take(step, 1)
+            return
+        for count in (2, 1):
+            if steps % group & count:
+                take(steps - steps % (2 * count), count)
+
+    def _words(self, source: Tensor, first: Int, count: int) -> Expr:
+        per_word = self.arithmetic.per_word
+        return source.vector(first * per_word, count * per_word).bitcast(self.arithmetic.word_type)
+
+    def _right(self, right: Right, step: Int, column: int, columns: int) -> Expr:
+        per_word = self.arithmetic.per_word
+        return self.code.let(
+            right(step, column) if callable(right) else right.vector([step, column * per_word], columns * per_word)
+        )
+
+    def _steps(self, left: Sequence[Tensor], right: Right, first: Int, count: int) -> None:
+        code, lanes = self.code, self.cpu.lanes
+        loaded = [code.let(self._words(source, first, count)) for source in left] if count > 1 else []
+        for lane in range(count):
+            vectors = [self._right(right, first + lane, start, lanes) for start in self.starts]
             for row, source in enumerate(left):
-                word = code.let(source.vector(step * per_word, per_word).bitcast(self.sums.dtype).broadcast(lanes))
+                word = loaded[row].shuffle([lane]) if loaded else self._words(source, first, 1)
+                words = code.let(word.broadcast(lanes))
                 for start, vector in zip(self.starts, vectors):
-                    self.sums[row, start] = self.arithmetic.multiply_add(self.cpu, self[row, start], word, vector)
+                    self.sums[row, start] = self.arithmetic.multiply_add(self.cpu, self[row, start], words, vector)
 
 
-def prefetcher(code: Code, upcoming: Tensor, elements_a_step: Int, usually: int = 0) -> Callable[[Int], None]:
+class MatrixTile(RegisterTile):
+    """For instructions that multiply matrices. Until `finish`, each vector of sums is two rows by two columns."""
+
+    def __init__(self, code: Code, cpu: Cpu, rows: int, columns: int, arithmetic: Arithmetic) -> None:
+        super().__init__(code, cpu, rows, columns, arithmetic)
+        self.pairs = [(row, min(row + 1, rows - 1)) for row in range(0, rows, 2)]
+        self.blocks = code.local([len(self.pairs), 2 * len(self.starts), 4], arithmetic.sums)
+
+    def fill(self, initial: Callable[[Int, Int], Expr] | None = None) -> None:
+        super().fill(initial)
+        for (i, (upper, lower)), start, half in itertools.product(enumerate(self.pairs), self.starts, (0, 1)):
+            self.blocks[i, start // 2 + half, 0] = _halves(self[upper, start], self[lower, start], half)
+
+    def finish(self) -> None:
+        for row, start in itertools.product(range(self.rows), self.starts):
+            a, b = (self.blocks.vector([row // 2, start // 2 + half, 0], 4) for half in (0, 1))
+            self.sums[row, start] = _halves(a, b, row % 2)
+
+    def _steps(self, left: Sequence[Tensor], right: Right, first: Int, count: int) -> None:
+        code = self.code
+        loaded = [code.let(self._words(source, first, count).bitcast("int32")) for source in left]
+        for step in range(count):
+            joined = [code.let(_halves(loaded[upper], loaded[lower], step)) for upper, lower in self.pairs]
+            for j in range(2 * len(self.starts)):
+                vector = self._right(right, first + step, 2 * j, 2)
+                for i, words in enumerate(joined):
+                    total = self.blocks.vector([i, j, 0], 4)
+                    self.blocks[i, j, 0] = self.arithmetic.multiply_add(self.cpu, total, words, vector)
+
+
+def _halves(a: Expr, b: Expr, which: int) -> Expr:
+    """That pair of lanes of `a`, and then the same of `b`."""
+    return a.shuffle([offset + 2 * which + lane for offset in (0, a.lanes) for lane in (0, 1)], b)
+
+
+def prefetcher(code: Code, upcoming: Tensor, elements_a_step: Int, usually: int = 0) -> Prefetcher:
     """For `accumulate`: brings `upcoming` into the L2 cache, a little in each step.
 
     If the elements of a step are known only at run time, every line is fetched as long as they are at most `usually`.
     """
     most = elements_a_step if isinstance(elements_a_step, int) else usually
 
-    def each_step(step: Int) -> None:
-        for line in range(0, most, CACHE_LINE // item_size(upcoming.dtype)):
+    def fetch(step: Int, steps: int) -> None:
+        for line in range(0, most * steps, CACHE_LINE // item_size(upcoming.dtype)):
             code.prefetch(upcoming, step * elements_a_step + line)
 
-    return each_step
+    return fetch
 
 
 def panels(code: Code, first: Int, end: Int, columns: Dim, width: int) -> Iterator[tuple[Int, Int]]:

@@ -13,12 +13,12 @@ from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, maths, select
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.layer import Layer, Product
+from opsetc.schedules.arithmetic import F32, PAIRS, Arithmetic
+from opsetc.schedules.layer import Product
 from opsetc.schedules.loops import outer_loops, vectors
-from opsetc.schedules.microkernel import F32, PAIRS, QUADS, Arithmetic, in_panels, panels
+from opsetc.schedules.microkernel import in_panels, panels
 from opsetc.schedules.rows import reduce_row
 from opsetc.schedules.transposition import pack_panel
-from opsetc.targets import Cpu
 
 LARGEST_BLOCK = 128
 # By Cauchy-Schwarz, a dot product of blocks with these Euclidean norms fits in an i32. Rounding adds under 6 to a norm.
@@ -38,11 +38,7 @@ class Operands:
     is_scaled: bool = False  # the last word of each run, on both sides, is an f32 scale for that run's sums
 
 
-def integer_arithmetic(layer: Layer, cpu: Cpu) -> Arithmetic:
-    return QUADS if cpu.has_byte_dots and not cpu.multiplies_by_lane and layer.weight_type == "int8" else PAIRS
-
-
-def _depth_major(weights: Array) -> Array:
+def depth_major(weights: Array) -> Array:
     """[groups, columns, channels, *kernel] as [groups, taps, channels, columns]."""
     return weights.reshape(*weights.shape[:3], -1).transpose(0, 3, 2, 1)
 
@@ -56,7 +52,7 @@ def _packed(
     shape = [int(product.groups), int(dims.ceildiv(product.columns, width)), chunks, steps, width * arithmetic.per_word]
 
     def pack(weights: Array) -> Array:
-        return in_panels(matrix(_depth_major(arrange(weights))), width, arithmetic.per_word).swapaxes(0, 1)
+        return in_panels(matrix(depth_major(arrange(weights))), width, arithmetic.per_word).swapaxes(0, 1)
 
     return product.site.code.packed(shape, arithmetic.right, pack, product.weights)
 
@@ -105,12 +101,14 @@ def _converted(
     return lambda group: [copy.at(group)]
 
 
-def integer_operands(product: Product, width: int) -> Operands:
+def integer_operands(product: Product, width: int, arithmetic: Arithmetic) -> Operands:
     code, lanes, layer = product.site.code, product.site.cpu.lanes, product.layer
-    arithmetic, (channels,) = integer_arithmetic(layer, product.site.cpu), layer.channels
+    (channels,) = layer.channels
     run = int(dims.round_up(channels, arithmetic.per_word))
-    # Bytes are made unsigned, and their zero point is taken out of the sums. Widening takes it out of the elements.
-    shift = 128 * (layer.dtype == "int8") if arithmetic is QUADS else -product.zero_point
+    # Bytes move into the instruction's range, and their zero point is taken out of the sums. Widening takes it out of
+    # the elements.
+    moved = int(np.iinfo(arithmetic.left).min - np.iinfo(layer.dtype).min)
+    shift = moved if item_size(arithmetic.left) == 1 else -product.zero_point
     fill = product.zero_point + shift
 
     def convert(pixel: Tensor, copy: Tensor) -> None:
@@ -125,7 +123,7 @@ def integer_operands(product: Product, width: int) -> Operands:
 
     def correction(weights: Array) -> Array:
         assert product.arrange
-        sums = _depth_major(product.arrange(weights)).sum((1, 2), "int32")
+        sums = depth_major(product.arrange(weights)).sum((1, 2), "int32")
         return in_panels(-fill * sums[:, None], width).swapaxes(0, 1)
 
     is_ready = (layer.dtype, run) == (arithmetic.left, channels) and not layer.is_strided

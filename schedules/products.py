@@ -16,14 +16,14 @@ from opsetc.relay_ops.movement import Concat, Transpose
 from opsetc.relay_ops.shapes import static_ints
 from opsetc.relay_ops.windows import Window, windows_of
 from opsetc.schedules.choices import choose
-from opsetc.schedules.direct import Direct, Scaled
+from opsetc.schedules.direct import Direct, Matrices, Scaled
 from opsetc.schedules.layer import Product
 from opsetc.schedules.site import Site, schedule
 from opsetc.schedules.sparse import Sparse
 from opsetc.schedules.strassen import Strassen
 from opsetc.schedules.winograd import Winograd
 
-TEMPLATES = (Direct, Scaled, Winograd, Strassen, Sparse)
+TEMPLATES = (Direct, Matrices, Scaled, Winograd, Strassen, Sparse)
 MOST_JOINED = 4  # each input of an absorbed concatenation gets its own copy of the inner loops
 FEW_CHANNELS = 8
 
@@ -116,6 +116,11 @@ def _is_matmul(node: Node) -> bool:
 
 @schedule("matmul", accepts=_is_matmul, has_epilogue=True, absorbs=lambda anchor, position, x: is_static_transpose(x))
 def matmul(site: Site) -> None:
+    product = matmul_product(site)
+    choose(site, product.layer, TEMPLATES).write(product)
+
+
+def matmul_product(site: Site) -> Product:
     a, b = map(site.tensor, site.anchor.inputs)
     batch, is_constant = site.anchor.outputs[0].shape[:-2], site.anchor.inputs[1].foldable
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
@@ -141,8 +146,7 @@ def matmul(site: Site) -> None:
         if is_constant
         else {"matrices": lambda group: matrix(b, group, [1, depth, columns])}
     )
-    product = Product(site, dims.product(batch), [Window(rows, 1)], columns, sources, position, b, **given)
-    choose(site, product.layer, TEMPLATES).write(product)
+    return Product(site, dims.product(batch), [Window(rows, 1)], columns, sources, position, b, **given)
 
 
 def _is_contiguous(x: Tensor) -> bool:

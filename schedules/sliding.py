@@ -24,6 +24,7 @@ from opsetc.schedules.loops import smaller, vectors
 from opsetc.schedules.options import Options
 from opsetc.schedules.products import convolution_product
 from opsetc.schedules.site import Site, schedule
+from opsetc.targets import Cpu
 
 MOST_UNROLLED_TAPS = 9
 MOST_EDGE_RUNS = 3  # runs that touch a static border get code of their own, with the tests resolved
@@ -42,7 +43,8 @@ class Sliding(Template[Layer]):
 
     def fits(self, layer: Layer, options: Options) -> bool:
         kernel = layer.axes[-1].kernel
-        return self.run + (kernel if kernel <= MOST_UNROLLED_TAPS else 1) + 2 <= options.cpu.registers
+        sums = self.run * (3 if _widens(layer.dtype, options.cpu) else 1)  # two each, and room for a long epilogue
+        return sums + (kernel if kernel <= MOST_UNROLLED_TAPS else 1) + 2 <= options.cpu.registers
 
     def cycles(self, layer: Layer, options: Options) -> float:
         axis = layer.axes[-1]
@@ -52,11 +54,16 @@ class Sliding(Template[Layer]):
         return runs * (one_row * layer.taps / axis.kernel + 2 * self.run + 0.06 * self.run**2) / options.threads
 
 
+def _widens(dtype: str, cpu: Cpu) -> bool:
+    """Whether bytes are multiplied as i16 into i32. Where no instruction does that, f32's FMA is the quickest way."""
+    return dtype != "float32" and cpu.has_widening_products
+
+
 def _is_depthwise(node: Node) -> bool:
     x, weights, _ = node.inputs
     if not (weights.foldable and weights.shape[1:3] == (1, 1) and dims.certain(weights.shape[0] > 1)):
         return False
-    if x.dtype in ("int8", "uint8") and node.outputs[0].dtype == "int32":  # exact in f32, whose FMA is the quickest way
+    if x.dtype in ("int8", "uint8") and node.outputs[0].dtype == "int32":  # the sums must be exact in f32
         return bool(255 * np.abs(weights.array().astype("int64")).reshape(weights.shape[0], -1).sum(1).max() < 2**24)
     return x.dtype == "float32"
 
@@ -80,17 +87,20 @@ class SlidingKernel:
         *self.outer, self.axis = windows_of(site.anchor)
         self.shape, self.zero_point = site.anchor.outputs[0].shape, getattr(site.op, "zero_point", 0)
         if isinstance(site.op, Pool):
-            self.weights, self.kind, self.dtype = None, site.op.kind, self.x.dtype
+            self.weights, self.kind, self.dtype, self.sum_type = None, site.op.kind, self.x.dtype, self.x.dtype
             self.run = min(typical(self.axis.count), 4)
         else:
             kernel = [axis.kernel for axis in (*self.outer, self.axis)]
+            self.dtype, self.sum_type = (
+                ("int16", "int32") if _widens(self.x.dtype, site.cpu) else ("float32", "float32")
+            )
 
             def pack(weights: Array) -> Array:
-                return weights.reshape(len(weights), math.prod(kernel)).T.astype("float32")
+                return weights.reshape(len(weights), math.prod(kernel)).T.astype(self.dtype)
 
             source = site.tensor(site.anchor.inputs[1])
-            self.weights = self.code.packed([*kernel, int(self.shape[-1])], "float32", pack, source)
-            self.kind, self.dtype = "sum", "float32"
+            self.weights = self.code.packed([*kernel, int(self.shape[-1])], self.dtype, pack, source)
+            self.kind = "sum"
             self.run = choose(site, convolution_product(site).layer, [Sliding]).run
         self.lanes = 4 * site.cpu.lanes // item_size(self.dtype)
 
@@ -128,7 +138,7 @@ class SlidingKernel:
         first_row = code.index(dot([*index, start], contiguous_strides(self.shape[:-1])))
         padded = [i for i, window in enumerate(self.outer) if window.is_padded]
         for channel, lanes in vectors(code, self.shape[-1], self.lanes):
-            totals = [code.variable(identity(self.kind, self.dtype).broadcast(lanes)) for _ in range(count)]
+            totals = [code.variable(identity(self.kind, self.sum_type).broadcast(lanes)) for _ in range(count)]
             for taps in code.grid(*(window.kernel for window in self.outer)):
                 position = [code.index(window.source(i, tap)) for window, i, tap in zip(self.outer, index[1:], taps)]
                 with code.when(is_inside(position, self.x.shape[1:], padded)):
@@ -168,5 +178,10 @@ class SlidingKernel:
                 continue
             element: Expr = row.load(distance * self.x.strides[-2], lanes).astype(self.dtype)
             element = code.let(element - const(self.zero_point, self.dtype) if self.zero_point else element)
+            element = element.astype(self.sum_type)
             for i, k in users:
-                totals[i].set(element * weights[k] + totals[i] if weights else combine(self.kind, totals[i], element))
+                totals[i].set(
+                    element * weights[k].astype(self.sum_type) + totals[i]
+                    if weights
+                    else combine(self.kind, totals[i], element)
+                )

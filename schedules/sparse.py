@@ -21,7 +21,7 @@ from opsetc.schedules.costs import in_parallel, streaming_cycles
 from opsetc.schedules.direct import ProductTemplate
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.loops import piece_length
-from opsetc.schedules.microkernel import CACHE_LINE, LOADS_A_CYCLE, RegisterTile
+from opsetc.schedules.microkernel import CACHE_LINE, RegisterTile
 from opsetc.schedules.operands import float_operands
 from opsetc.schedules.options import Options
 
@@ -60,7 +60,7 @@ class Sparse(ProductTemplate):
     def cycles(self, layer: Layer, options: Options) -> float:
         cpu, blocks = options.cpu, -(-layer.rows // self.rows)
         panel_count, right = layer.columns // (self.vectors * cpu.lanes), 4 * layer.depth * layer.columns
-        steps = ASSUMED_DENSITY * layer.depth * ((self.vectors + 2) / LOADS_A_CYCLE + 0.8)
+        steps = ASSUMED_DENSITY * layer.depth * ((self.vectors + 2) / options.cpu.loads_a_cycle + 0.8)
         compute = layer.rows * panel_count * (steps + self.chunks * (2 * self.vectors + MISPREDICTION))
         listing = 0.8 * layer.rows * layer.depth * self.splits
         lists = self.rows * (8 * ASSUMED_DENSITY * layer.depth + 4 * self.vectors * cpu.lanes)

@@ -76,7 +76,9 @@ class Strassen(ProductTemplate):
         cpu, count = options.cpu, -(-layer.rows // (2 * self.rows))
         pairs, blocks, half = layer.columns // (2 * self.vectors * cpu.lanes), -(-count // self.tiles), layer.depth // 2
         cells = self.rows * self.vectors
-        products = pairs * 7 * count * (half * step_cycles(self.rows, self.vectors) + self.chunks * (2 * cells + 20))
+        products = (
+            pairs * 7 * count * (half * step_cycles(cpu, self.rows, self.vectors) + self.chunks * (2 * cells + 20))
+        )
         sums = pairs * (blocks * 7 * half * self.vectors + count * cells * 16)
         left = 7 * 4 * count * self.rows * half
         rereads = 0.3 * pairs * left / cpu.l3_bandwidth * (left / blocks > cpu.l2_bytes / 3)

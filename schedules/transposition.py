@@ -71,15 +71,17 @@ def _moves_last_axis(node: Node) -> bool:
     return not any(dims.certain(x.shape[-1] < BLOCK) for x in (node.inputs[0], node.outputs[0]))
 
 
-@schedule("injective", accepts=_moves_last_axis)
-def transposition(site: Site) -> None:
+def matrices(site: Site) -> tuple[Tensor, Tensor]:
+    """A transpose's source and target as [*leading, rows, columns]. The source's rows are adjacent in memory."""
     order = static_ints(site.anchor.inputs[1]) or ()
     across = order.index(len(order) - 1)
     axes = [*(axis for axis in range(len(order) - 1) if axis != across), across, len(order) - 1]
-    source, target = (
-        site.tensor(site.anchor.inputs[0]).transposed(order).transposed(axes),
-        site.outputs[0].transposed(axes),
-    )
+    return site.tensor(site.anchor.inputs[0]).transposed(order).transposed(axes), site.outputs[0].transposed(axes)
+
+
+@schedule("injective", accepts=_moves_last_axis)
+def transposition(site: Site) -> None:
+    source, target = matrices(site)
     *leading, rows, columns = target.shape
     for *outer, i, j in outer_loops(site.code, [*leading, dims.ceildiv(rows, PATCH), dims.ceildiv(columns, PATCH)]):
         corner = [*outer, i * PATCH, j * PATCH]

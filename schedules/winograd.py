@@ -126,7 +126,9 @@ class Winograd(ProductTemplate):
         depth, all_vectors = parts * sum(layer.channels), -(-layer.columns // cpu.lanes)
         groups = -(-count // self.rows)
         blocks, panel_count = -(-groups // self.tiles), -(-all_vectors // self.vectors)
-        tile = depth * row_cycles(self.rows, self.vectors, all_vectors) + self.rows * all_vectors + 12 * panel_count
+        tile = (
+            depth * row_cycles(cpu, self.rows, self.vectors, all_vectors) + self.rows * all_vectors + 12 * panel_count
+        )
         if 4 * depth * self.vectors * cpu.lanes > cpu.l1_bytes:  # each register tile reads its weights from L2
             tile = max(tile, 1.5 * depth * all_vectors * 4 * cpu.lanes / cpu.l2_bandwidth)
         products = groups * points * tile

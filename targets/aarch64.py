@@ -15,7 +15,8 @@ FEATURES = {
 
 
 class AArch64(Cpu):
-    architecture, row_pointers, multiplies_by_lane = "aarch64", 16, True
+    architecture, row_pointers = "aarch64", 12
+    multiplies_by_lane, has_widening_products = True, True
 
     @property
     def feature_checks(self) -> list[tuple[Any, ...]]:

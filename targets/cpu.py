@@ -25,6 +25,8 @@ class Cpu:
     architecture: ClassVar[str]  # as `platform.machine()` spells it
     row_pointers: ClassVar[int]  # how many address registers an inner loop can spare for the rows of a tile
     multiplies_by_lane: ClassVar[bool]  # whether a factor can be one lane of a register, with no broadcast
+    # Whether one instruction adds products of i16 to i32. Otherwise there is one for dot products of pairs of i16.
+    has_widening_products: ClassVar[bool]
 
     @property
     def triple(self) -> str:
@@ -49,6 +51,11 @@ class Cpu:
     def has_byte_dots(self) -> bool:
         """Whether one instruction adds dot products of four bytes to i32, without saturating."""
         return self._has("avx512vnni", "avxvnni", "dotprod")
+
+    @property
+    def byte_factors(self) -> tuple[str, ...]:
+        """The types that those dot products can multiply with i8."""
+        return ("int8", "uint8") if self._has("i8mm") else ("int8",) if self._has("dotprod") else ("uint8",)
 
     @property
     def has_byte_matrices(self) -> bool:

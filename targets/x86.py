@@ -35,7 +35,8 @@ _V4 = (*_V3, "avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl")
 
 
 class X86(Cpu):
-    architecture, row_pointers, multiplies_by_lane = "x86_64", 8, False
+    architecture, row_pointers = "x86_64", 8
+    multiplies_by_lane, has_widening_products = False, False
 
     @property
     def feature_checks(self) -> list[tuple[Any, ...]]:

@@ -46,6 +46,7 @@ class Graph:
         counts = readers.get(Counter())
         for old, value in new.items():
             counts[value] += self.reader_counts[old]
+        unread = Counter(self.sinks) + self.reader_counts
         for node in self.nodes:
             inputs = [new.get(value, value) for value in node.inputs]
             with named(node.name, node.op.name):
@@ -53,7 +54,12 @@ class Graph:
                 keep_checks()
             for old, value in zip(node.outputs, outputs, strict=True):
                 new[old] = value
-                counts[value] += self.reader_counts[old] - (value in inputs)
+                if not value.foldable:
+                    counts[value] += self.reader_counts[old] - (value in inputs)
+            for old in node.inputs:  # a chain of folded constants keeps only its last array
+                unread[old] -= 1
+                if not unread[old]:
+                    new.pop(old, None)
         keep(*(new[sink] for sink in self.sinks if sink in new))
         return [new.get(value, value) for value in self.results]
 
@@ -103,7 +109,8 @@ def capture(parameters: Sequence[Value], build: Callable[..., Iterable[Value]]) 
     inner = ancestors(roots, stop=is_outside)
     used = dict.fromkeys([*(value for node in inner for value in node.inputs), *roots])
     outer = [value for value in used if is_outside(value) and (value.node or not value.foldable)]
-    captured = [value for value in outer if value not in parameters]
+    own = set(parameters)
+    captured = [value for value in outer if value not in own]
     graph = Graph((*parameters, *captured), traced.results, traced.sinks)
     graph.__dict__["nodes"] = inner  # the captured values are parameters here, so their own nodes stay outside
     return graph, captured

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -47,21 +48,42 @@ class Arena:
 
     def __init__(self) -> None:
         self.size = 0
-        self._used: list[Block] = []
+        self._top = 0  # the end of the last block in use
+        self._holes: list[tuple[int, int]] = []  # the gaps below that, as (size, offset), in order
+        self._hole_ends: dict[int, int] = {}  # by start
+        self._hole_starts: dict[int, int] = {}  # by end
 
     def take(self, size: int) -> Block:
-        size, end, holes = aligned(max(size, 1)), 0, []
-        for block in self._used:
-            if block.offset - end >= size:
-                holes.append((block.offset - end, end))
-            end = block.offset + block.size
-        block = Block(min(holes)[1] if holes else end, size)
-        self._used = sorted([*self._used, block], key=lambda block: block.offset)
-        self.size = max(self.size, block.offset + size)
-        return block
+        size = aligned(max(size, 1))
+        best = bisect_left(self._holes, (size, 0))
+        if best == len(self._holes):
+            offset, self._top = self._top, self._top + size
+            self.size = max(self.size, self._top)
+        else:
+            offset = self._holes[best][1]
+            self._open_hole(offset + size, self._close_hole(offset))
+        return Block(offset, size)
 
     def give_back(self, block: Block) -> None:
-        self._used.remove(block)
+        start, end = block.offset, block.offset + block.size
+        if start in self._hole_starts:
+            start = self._hole_starts[start]
+            self._close_hole(start)
+        if end == self._top:
+            self._top = start
+        else:
+            self._open_hole(start, self._close_hole(end) if end in self._hole_ends else end)
+
+    def _open_hole(self, start: int, end: int) -> None:
+        if start < end:
+            insort(self._holes, (end - start, start))
+            self._hole_ends[start], self._hole_starts[end] = end, start
+
+    def _close_hole(self, start: int) -> int:
+        """Returns where the hole ended."""
+        end = self._hole_ends.pop(start)
+        del self._hole_starts[end], self._holes[bisect_left(self._holes, (end - start, start))]
+        return end
 
 
 class Slots:

@@ -10,6 +10,7 @@ from opsetc.graph.dims import Atom
 from opsetc.graph.nodes import Assert, Check, Dims
 from opsetc.lowering.fusion import fuse
 from opsetc.lowering.kernels import Cookbook, Recipe
+from opsetc.progress import tracked
 from opsetc.relay_ops.shapes import View
 from opsetc.schedules import Group
 
@@ -35,7 +36,7 @@ class Plan:
         self._need_dims(*(dim for value in graph.results for dim in value.shape))
 
         groups = fuse(graph, cookbook.options.cpu)
-        for node in reversed(graph.nodes):
+        for node in tracked(reversed(graph.nodes), "writing kernels", len(graph.nodes)):
             if not self._needed.isdisjoint(node.outputs):
                 self.steps.append(self._step(node, groups.get(node), cookbook))
                 self._needed.update(self.steps[-1].reads)

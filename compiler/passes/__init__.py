@@ -1,9 +1,11 @@
 """Passes over the graph, and the order in which they run."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from opsetc.graph import Graph
 from opsetc.passes import algebra, demand, fake_quantization, kernel_forms, layout, patterns, quantization
+from opsetc.progress import report
 
 PIPELINE: dict[str, Callable[[Graph], Graph]] = {
     "fake quantization": fake_quantization.make_integers_real,
@@ -19,12 +21,12 @@ PIPELINE: dict[str, Callable[[Graph], Graph]] = {
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass."""
-    for name, step in PIPELINE.items():
+    for done, (name, step) in enumerate(PIPELINE.items()):
+        report(f"pass: {name}", done, len(PIPELINE))
         graph = step(graph)
         yield name, graph
 
 
 def optimise(graph: Graph) -> Graph:
-    for step in PIPELINE.values():
-        graph = step(graph)
-    return graph
+    ((_, last),) = deque(stages(graph), maxlen=1)
+    return last

@@ -12,13 +12,14 @@ from opsetc.graph import Node, Value, dims
 from opsetc.passes import layout
 from opsetc.passes.rewriting import Pass, has_one_reader
 from opsetc.relay_ops.convolution import Conv
-from opsetc.relay_ops.movement import Transpose, arange, pad, take, transpose
+from opsetc.relay_ops.movement import Concat, Transpose, arange, concat, pad, take, transpose
 from opsetc.relay_ops.reductions import Reduce
 from opsetc.relay_ops.shapes import View, reshape, static_ints
 from opsetc.relay_ops.windows import pads_of, windows_of
 from opsetc.schedules.products import FEW_CHANNELS
 
 WIDEST_VECTOR = 16
+MOST_PARTS = 64  # of one concatenation; LLVM's time grows with the square of a kernel's operands
 
 kernel_forms = Pass()
 kernel_forms.rule(View)(layout.merge_views)
@@ -82,6 +83,15 @@ def fill_vectors_of_small_groups(node: Node) -> Value | None:
     for i in range(together):
         diagonal[:, i, :, i] = blocks[:, i]
     return node.op(x, diagonal.reshape(len(blocks), together * outputs, together * inputs, *kernel), pads)
+
+
+@kernel_forms.rule(Concat)
+def concatenate_in_stages(node: Node) -> Value | None:
+    assert isinstance(node.op, Concat)
+    parts = node.inputs
+    if len(parts) <= MOST_PARTS:
+        return None
+    return node.op(*(concat(parts[i : i + MOST_PARTS], node.op.axis) for i in range(0, len(parts), MOST_PARTS)))
 
 
 @kernel_forms.rule(Reduce)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opsetc.graph import Dim, Node, Shape, Value, dims, vector
-from opsetc.passes.rewriting import Pass
+from opsetc.passes.rewriting import DEEPEST_REWRITE, Pass
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.movement import Concat, ConstantPad, Crop, Expand, Take, Transpose, broadcast_to, transpose
 from opsetc.relay_ops.normalization import Standardize
@@ -41,7 +41,10 @@ def _reordered(numbers: Value, order: Sequence[int]) -> Value:
 
 
 def _root(x: Value) -> Value:
-    while isinstance(x.op, View | Transpose):
+    """What `x` is a rearrangement of, as far back as rules can reach."""
+    for _ in range(DEEPEST_REWRITE):
+        if not isinstance(x.op, View | Transpose):
+            break
         x = x.inputs[0]
     return x
 
@@ -53,12 +56,15 @@ def _is_newest(x: Value, operands: Sequence[Value]) -> bool:
 
 def _shared_order(operands: Sequence[Value], rank: int) -> tuple[int, ...] | None:
     """The transpose that an op on `operands` should come before, if any."""
+    newest_other: dict[tuple[int, ...], int | None] = {}  # by order: of the operands that would need a transpose
     for x in operands:
         if x.rank != rank or not (order := order_of(x)):
             continue
-        others = [y for y in operands if not (y.foldable or order_of(y) == order or _is_indifferent(y, order))]
+        if order not in newest_other:
+            others = (y for y in operands if not (y.foldable or order_of(y) == order or _is_indifferent(y, order)))
+            newest_other[order] = max((_root(y).serial for y in others), default=None)
         is_layout = order == (0, rank - 1, *range(1, rank - 1))  # worth transposing other operands for
-        if not others or (is_layout and all(_root(y).serial < _root(x).serial for y in others)):
+        if (newest := newest_other[order]) is None or (is_layout and newest < _root(x).serial):
             return order
     return None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from opsetc.dtypes import HALVES
@@ -22,6 +23,10 @@ Rule: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
 # A constant that is far larger than what it is made from, such as a broadcast, is cheaper to compute than to load.
 FOLD_ANYTHING_BYTES = 1 << 16
 FOLD_GROWTH = 8
+# Rules stop once they are nested this deeply. Otherwise every op could climb the whole of a long chain of transposes.
+DEEPEST_REWRITE = 12
+
+_depth = ContextVar("depth", default=0)
 
 
 class Pass:
@@ -65,9 +70,11 @@ class Pass:
                 return folded
             if type(op) not in rules:
                 rules[type(op)] = [rule for roots, rule in self._rules if isinstance(op, roots)]
-            for rule in rules[type(op)]:
-                if (result := rule(node)) is not None:
-                    return (result,) if isinstance(result, Value) else tuple(result)
+            if rules[type(op)] and _depth.get() < DEEPEST_REWRITE:
+                with setting(_depth, _depth.get() + 1):
+                    for rule in rules[type(op)]:
+                        if (result := rule(node)) is not None:
+                            return (result,) if isinstance(result, Value) else tuple(result)
             return node.op.decompose(inputs) or () if is_composite and not find_schedule(node) else node.outputs
 
         with setting(rewriter, rewrite), setting(readers, Counter()):

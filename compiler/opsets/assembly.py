@@ -35,6 +35,9 @@ class Network:
         outputs.update((value, node.output(0)) for value, node in zip(model.graph.parameters, parameters))
         for node in model.graph.nodes:
             outputs.update(zip(node.outputs, Node(node.op, [*map(output, node.inputs)], node.name).outputs()))
+        for name, value in model.tensors.items():
+            if value.node and value in outputs:
+                outputs[value].add_names({name})
         results = [Result(output(value)) for value in model.graph.results]
         for end, name in zip([*parameters, *results], model.input_names + model.output_names):
             end.output(0).set_names({name})
@@ -125,7 +128,7 @@ class Network:
             tuple(value for node in nodes for value in values[node])
             for nodes in (self.parameters, self.results, self.sinks)
         )
-        model = Model.of(Graph(parameters, results, sinks), _output_names(self.results), name)
+        model = Model.of(Graph(parameters, results, sinks), _output_names(self.results), name, tensors=_tensors(values))
         model.network = self
         return model
 
@@ -164,6 +167,16 @@ def _shared_sizes(parameters: Iterable[Parameter]) -> dict[Symbol | None, Dim]:
             require(max(lows) <= min(highs), f"no size fits all the dimensions that have {symbol}")
     return {
         symbol: low if low == high else dims.symbol(symbol.name, low, high) for symbol, (low, high) in bounds.items()
+    }
+
+
+def _tensors(values: Mapping[Node, Sequence[Value]]) -> dict[str, Value]:
+    """By friendly name, as `name` or `name:1`, and by tensor name, which wins a clash."""
+    ports = [(node, i, value) for node, made in values.items() for i, value in enumerate(made)]
+    return {
+        **{f"{node.friendly_name}:{i}": value for node, i, value in ports if len(values[node]) > 1},
+        **{node.friendly_name: value for node, i, value in ports if i == 0},
+        **{name: value for node, i, value in ports for name in node.output(i).names},
     }
 
 

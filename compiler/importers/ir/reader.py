@@ -27,12 +27,13 @@ def read_file(path: Path, shapes: Shapes | None = None) -> Model:
     reader = Reader(network, Weights(path))
     parameters = [_input(layer, shapes or {}) for layer in network.parameters]
     graph = reader.graph(network, set_shapes(parameters, shapes) if shapes else parameters)
-    return Model.of(graph, _output_names(network), root.get("name", ""), path)
+    return Model.of(graph, _output_names(network), root.get("name", ""), path, _tensors(network, reader.made))
 
 
 class Reader:
     def __init__(self, network: Network, weights: Weights) -> None:
         self.weights = weights
+        self.made: dict[Layer, Sequence[Value]] = {}  # the outputs of every layer that has been read
         layers = [layer for layer in network.all_layers() if layer.type not in STRUCTURAL]
         found = {key: op_class(*key) for key in {(layer.type, layer.version) for layer in layers}}
         self.classes = {key: cls for key, cls in found.items() if cls}
@@ -48,6 +49,7 @@ class Reader:
                     count = len(made[layer])
                     require(len(layer.outputs) <= count, f"has {len(layer.outputs)} output ports for {count} outputs")
                     keep_checks()
+            self.made |= made
             return [made[layer][0] for layer in network.results]
 
         return Graph.trace(parameters, build)
@@ -83,6 +85,16 @@ def _input(layer: Layer, shapes: Shapes) -> Value:
 def _preferred(names: Sequence[str], *layer_names: str) -> str:
     """One of a tensor's names, if possible that of its layer. Version 10 has only the latter."""
     return next((name for name in layer_names if name in names), names[0] if names else layer_names[-1])
+
+
+def _tensors(network: Network, made: dict[Layer, Sequence[Value]]) -> dict[str, Value]:
+    """By layer, as `name` or `name.1`, and by tensor name, which wins a clash."""
+    ports = [(layer, i, made[layer][i]) for layer in network.order for i in range(len(layer.outputs))]
+    return {
+        **{f"{layer.name}.{i}": value for layer, i, value in ports if len(layer.outputs) > 1},
+        **{layer.name: made[layer][0] for layer in network.order if made[layer]},
+        **{name: value for layer, i, value in ports for name in layer.tensor_names(i)},
+    }
 
 
 def _output_names(network: Network) -> list[str]:

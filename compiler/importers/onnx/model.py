@@ -39,8 +39,8 @@ def read_proto(proto: ModelProto, shapes: Shapes | None = None, folder: Path | N
     functions = {function_key(function): function for function in proto.functions}
     scope = Scope(imported_opsets(proto.opset_import), TensorReader(folder), functions, guesses={})
     refuse_unsupported(_unsupported(proto, scope))
-    graph = _trace(proto.graph, scope, _parameters(proto.graph, shapes or {}))
-    return Model.of(graph, [output.name for output in proto.graph.output], str(proto.graph.name))
+    graph, tensors = _trace(proto.graph, scope, _parameters(proto.graph, shapes or {}))
+    return Model.of(graph, [output.name for output in proto.graph.output], str(proto.graph.name), tensors=tensors)
 
 
 def _unsupported(proto: ModelProto, scope: Scope) -> Iterator[tuple[str, str]]:
@@ -50,20 +50,24 @@ def _unsupported(proto: ModelProto, scope: Scope) -> Iterator[tuple[str, str]]:
         yield from replace(scope, opsets=opsets).unsupported(function.node)
 
 
-def _trace(graph: GraphProto, scope: Scope, parameters: list[Value]) -> Graph:
+def _trace(graph: GraphProto, scope: Scope, parameters: list[Value]) -> tuple[Graph, dict[str, Value]]:
     """Only later nodes show which branch of an If was the wrong one to assume, so a failure revises the guesses."""
+    tensors: dict[str, Value] = {}
 
     def results(*_: Value) -> list[Value]:
-        values = scope.run_graph(graph, {x.name: x for x in parameters})
+        inner = scope.enter(graph, {x.name: x for x in parameters})
+        values = inner.run_nodes(graph.node, [output.name for output in graph.output])
         for info, value in zip(graph.output, values):
             require(isinstance(value, Value), f"only tensors can be outputs, but {info.name!r} is {value}")
+        names = (name for node in graph.node for name in (*node.input, *node.output) if name and isinstance(name, str))
+        tensors.update((name, value) for name in names if isinstance(value := inner.lookup(name), Value))
         return values
 
     failures: list[ModelError] = []
     revised: set[str] = set()
     while len(failures) < MOST_ATTEMPTS:
         try:
-            return Graph.trace(parameters, results)
+            return Graph.trace(parameters, results), tensors
         except ModelError as error:
             failures.append(error)
         while scope.guesses and next(reversed(scope.guesses)) in revised:

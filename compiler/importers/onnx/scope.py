@@ -49,12 +49,14 @@ class Scope:
     callers: tuple[FunctionKey, ...] = ()
 
     def run_graph(self, graph: GraphProto, arguments: Mapping[str, Any]) -> list[Any]:
-        """The outputs of `graph`, which sees its `arguments` and every name of this scope."""
+        return self.enter(graph, arguments).run_nodes(graph.node, [output.name for output in graph.output])
+
+    def enter(self, graph: GraphProto, arguments: Mapping[str, Any]) -> Scope:
+        """The scope of `graph`, which sees its `arguments` and every name of this scope."""
         own: dict[str, Any] = {x.name: cache(partial(_load, self.tensors.dense, x)) for x in graph.initializer}
         own |= {x.values.name: cache(partial(_load, self.tensors.sparse, x)) for x in graph.sparse_initializer}
         ranks = declared_ranks([*graph.value_info, *graph.output])
-        inner = replace(self, values=self.values.new_child(own | dict(arguments)), ranks=ranks)
-        return inner.run_nodes(graph.node, [output.name for output in graph.output])
+        return replace(self, values=self.values.new_child(own | dict(arguments)), ranks=ranks)
 
     def run_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[Any]:
         keep_checks()  # those of the enclosing node, so that they bear its name and come first

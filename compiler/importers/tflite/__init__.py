@@ -28,5 +28,6 @@ def read_file(path: Path, shapes: Shapes | None = None) -> Model:
     for tensor in inputs + outputs:
         require(tensor.dtype in TABLE, f"{tensor} has a type that a model cannot take or give")
     parameters = [parameter([dims.symbol() if n < 0 else n for n in x.shape], x.dtype, x.name) for x in inputs]
-    graph = Graph.trace(set_shapes(parameters, shapes or {}), Builder(subgraphs).main)
-    return Model.of(graph, [tensor.name for tensor in outputs], path.stem)
+    builder = Builder(subgraphs)
+    graph = Graph.trace(set_shapes(parameters, shapes or {}), builder.main)
+    return Model.of(graph, [tensor.name for tensor in outputs], path.stem, tensors=builder.tensors)

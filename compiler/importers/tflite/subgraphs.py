@@ -33,6 +33,7 @@ class Builder:
     variables: dict[str, Value] = field(default_factory=dict)
     loaded: dict[str, Value] = field(default_factory=dict)  # what the variables hold when a run starts
     callers: tuple[int, ...] = ()
+    tensors: dict[str, Value] = field(default_factory=dict)  # those of the main subgraph, by name
 
     def main(self, *inputs: Value) -> list[Value]:
         for index, subgraph in enumerate(self.subgraphs):
@@ -84,6 +85,9 @@ class Builder:
                     if isinstance(wire, Tensor) and wire in op.updates and i in state:
                         self.variables[state[i]] = op.updates[wire]
                 keep_checks()
+        if not self.callers:
+            real = {i: x.value for i, x in wires.items() if isinstance(x, Tensor) and not x.imaginary}
+            self.tensors.update((subgraph.tensors[i].name, value) for i, value in real.items())
         return list(map(read, subgraph.outputs))
 
     def apply(self, op: Operator, inputs: Sequence[Wire | None]) -> Sequence[Wire]:

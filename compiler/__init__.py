@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 from typing import TYPE_CHECKING, Any
 
 from opsetc.errors import Error, InputError, LibraryError, ModelError
@@ -40,7 +41,7 @@ _HOMES = {
     "tune": "tuning.tuner",
     "Type": "opsets.element_types",
 }
-_MODULES = ("nnapi", "onnx_backend", *ALIASES)
+_MODULES = ("nnapi", "onnx_backend", "testing", *ALIASES)
 
 __all__ = [
     "Dimension",
@@ -65,6 +66,8 @@ __all__ = [
     "to_relax",
     "tune",
 ]
+
+IMPORTED_AT_NS = time.time_ns()  # a source file that is newer may differ from the code that runs
 
 sys.meta_path.insert(0, AliasFinder())
 

@@ -1,6 +1,9 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+import opsetc
 
 # The peers phone home otherwise.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -16,3 +19,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sample: a few cases on another target, left out when a target is asked for")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("opsetc_target"):
+        items[:] = [item for item in items if not item.get_closest_marker("sample")]
+
+
+@pytest.fixture(autouse=True)
+def default_target(opsetc_target, monkeypatch):
+    """Makes --opsetc-target the default of `opsetc.compile`, and so of `support.check` and the oracles."""
+    if opsetc_target != "host":
+        compile = opsetc.compile
+        monkeypatch.setattr(
+            opsetc, "compile", lambda model, target=opsetc_target, *rest, **more: compile(model, target, *rest, **more)
+        )

@@ -1,30 +1,35 @@
-"""What the tests share: the accuracy contract, and small models made from Python functions."""
+"""What the tests share: small models made from Python functions, and the cases in ../shared."""
 
+import random
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import opsetc
 from opsetc.graph import Graph, Value, dims, parameter
+from opsetc.testing import assert_close
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
 
 
-def assert_close(got, want, relative=1e-4):
-    """The accuracy contract, with the same NaNs and infinities."""
-    want = np.asarray(want)
-    assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    if want.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
-        np.testing.assert_array_equal(got, want)
-        return
-    largest = np.abs(want.astype("float64"))[np.isfinite(want)].max(initial=0)
-    bound = relative * largest + 1e-5
-    if want.dtype.itemsize == 2:
-        bound = 2 * float(ml_dtypes.finfo(want.dtype).eps) * 2.0 ** np.floor(np.log2(max(largest, 1e-4)))
-    np.testing.assert_allclose(got.astype("float64"), want.astype("float64"), rtol=0, atol=bound)
+def arrays_of(path, end):
+    """The inputs ("in") or the expected outputs ("out") that lie beside a model in ../shared."""
+    with np.load(path.with_suffix(".npz")) as arrays:
+        return [arrays[f"{end}{i}"] for i in range(sum(name.startswith(end) for name in arrays))]
+
+
+def check_case(path, compile):
+    """The interpreter and the module from `compile` must both give the outputs that lie beside the model."""
+    model, inputs, want = opsetc.read(path), arrays_of(path, "in"), arrays_of(path, "out")
+    assert_close(opsetc.interpret(model, inputs), want)
+    assert_close(compile(model).run(inputs), want)
+
+
+def sample_of(paths, count):
+    """A seeded choice, which changes little when a path is added."""
+    return sorted(paths, key=lambda path: random.Random(path.name).random())[:count]
 
 
 def model_of(build, *arrays, shapes=None):
@@ -49,13 +54,11 @@ def check(build, *arrays, want=None, shapes=None, **options):
     """Compiled code must agree with the interpreter, and both with `want` if it is given. Returns the module."""
     arrays = [np.asarray(array) for array in arrays]
     model = model_of(build, *arrays, shapes=shapes)
-    interpreted = list(opsetc.interpret(model, arrays).values())
+    interpreted = opsetc.interpret(model, arrays)
     if want is not None:
-        for got, expected in zip(interpreted, want if isinstance(want, list | tuple) else [want], strict=True):
-            assert_close(got, expected)
+        assert_close(interpreted, want if isinstance(want, list | tuple) else [want])
     module = opsetc.compile(model, **options)
-    for got, expected in zip(module.run(arrays).values(), interpreted, strict=True):
-        assert_close(got, expected, 1e-3 if options.get("precision") == "fast" else 1e-4)
+    assert_close(module.run(arrays), interpreted, options.get("precision", "f32"))
     return module
 
 

@@ -1,1 +1,0 @@
-"""Compiling and checking models in pytest."""

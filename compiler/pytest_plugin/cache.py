@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from opsetc.pytest_plugin.cache_keys import key_of, source_was_edited
 from opsetc.compilation import compile, options_for
 from opsetc.errors import Error, file_errors
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
 from opsetc.importers import ModelSource, read
+from opsetc.pytest_plugin.cache_keys import key_of, source_was_edited
 from opsetc.runtime.module import Module, load
 from opsetc.schedules.options import Precision
 

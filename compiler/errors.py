@@ -11,6 +11,10 @@ class Error(Exception):
 class ModelError(Error):
     """A model is malformed, or uses something that opsetc cannot compile."""
 
+    def __str__(self) -> str:
+        """One line of text, whatever the names in the model hold."""
+        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in super().__str__())
+
 
 class InputError(Error):
     """An array does not fit the model that it was given to."""

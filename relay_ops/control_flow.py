@@ -7,13 +7,15 @@ open sizes become symbols of the body's own.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field, replace
 
 import numpy as np
 
+from opsetc import limits
 from opsetc.dtypes import BOOLEAN, Array, numpy_type
-from opsetc.graph import Dim, Graph, TensorType, Value, as_value, constant, dims, require
+from opsetc.graph import Dim, Graph, Node, TensorType, Value, as_value, dims, require
 from opsetc.graph.dims import Atom
 from opsetc.graph.nodes import ValueLike, objects, rewriter, setting
 from opsetc.graph.subgraph import capture
@@ -43,8 +45,9 @@ def _fit(body: Graph, arguments: Sequence[Value]) -> tuple[Graph, list[OuterShap
             parameter.symbolic = objects([inner.get(dim, dim) for dim in argument.symbolic.flat]).reshape(
                 argument.shape
             )
-    used = [constant(x.array()) if x.foldable else parameter for x, parameter in zip(arguments, parameters)]
-    fitted = Graph.trace(parameters, lambda *_: body.inline(*used))
+    used = [x.folded() if x.foldable else parameter for x, parameter in zip(arguments, parameters)]
+    with limits.nested():
+        fitted = Graph.trace(parameters, lambda *_: body.inline(*used))
     outer: dict[Atom, Dim] = {atom: dim for dim, own in inner.items() for atom in dims.symbols(own)}
     shapes = [
         [dims.substitute(dim, outer) if dims.symbols(dim) <= outer.keys() else None for dim in result.shape]
@@ -55,7 +58,7 @@ def _fit(body: Graph, arguments: Sequence[Value]) -> tuple[Graph, list[OuterShap
 
 def _traced(parameters: Sequence[Value], build: Callable[..., Iterable[Value]]) -> tuple[Graph, list[Value]]:
     # A pass gets its turn when the body is fitted. Here it would share nodes, and their checks, with other graphs.
-    with setting(rewriter, None):
+    with setting(rewriter, None), limits.nested():
         return capture(parameters, build)
 
 
@@ -159,6 +162,9 @@ class Repeat(Subgraphs):
         finals = [_settled(steady(type.shape), type.dtype) for type in types]
         stacks = [_settled([count, *steady(shape)], piece.dtype) for piece, shape in pieces]
         return replace(self, body=body, output_types=(*finals, *stacks))
+
+    def effort(self, node: Node) -> float:
+        return math.inf  # a loop on constants may be long, or endless
 
     def reference(self, trips: Array, condition: Array, *arguments: Array) -> tuple[Array, ...]:
         carried, invariants = list(arguments[: self.carried]), arguments[self.carried :]

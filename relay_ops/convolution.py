@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opsetc import limits
 from opsetc.dtypes import NUMBERS, Array
-from opsetc.graph import Dim, TensorType, Value, dims, require
+from opsetc.graph import Dim, Node, TensorType, Value, dims, require
 from opsetc.graph.nodes import constant
 from opsetc.graph.types import Typed
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, require_rank, require_type, same_size, same_type
 from opsetc.relay_ops.kernel import Expr, Fold, Index, Operand, const, unravel
+from opsetc.relay_ops.matmul import product_effort
 from opsetc.relay_ops.movement import concat, crop, full, move_axis, transpose
 from opsetc.relay_ops.shapes import reshape, unsqueeze
 from opsetc.relay_ops.windows import (
@@ -27,6 +29,7 @@ from opsetc.relay_ops.windows import (
     pads_of,
     read_window,
     shifted_inputs,
+    sliding_effort,
     windows,
 )
 
@@ -58,6 +61,9 @@ class Conv(Op):
             return element * weights[[group, output, channel, *taps]]
 
         return Fold("sum", [*weights.shape[3:], inputs], term)
+
+    def effort(self, node: Node) -> float:
+        return sliding_effort(node) + product_effort(node.outputs[0], dims.product(node.inputs[1].shape[2:]))
 
     def reference(self, x: Array, weights: Array, pads: Array) -> Array:
         axes = self.windows(*map(constant, (x, weights, pads)))
@@ -92,6 +98,8 @@ def convolve_transposed(
     weights = move_axis(weights, 1, 2)
     groups, outputs = weights.shape[:2]
     rank, strides = len(axes), [axis.stride for axis in axes]
+    limits.check(math.prod(strides), limits.MAX_PARTS, "its strides make {} phases")
+    limits.check(max(axis.kernel for axis in axes), limits.MAX_PARTS**2 // math.prod(strides), "a kernel has {} taps")
     firsts = [axis.before // axis.stride for axis in axes]
     counts = [dims.ceildiv(axis.before + size, axis.stride) - first for axis, size, first in zip(axes, sizes, firsts)]
 

@@ -35,12 +35,13 @@ import numpy as np
 
 from opsetc.dtypes import HALVES, ElementType, element_type
 from opsetc.errors import ModelError
-from opsetc.graph import Dim, Operation, Value, dims, require
+from opsetc.graph import Dim, Node, Operation, Value, dims, require
 from opsetc.graph.nodes import objects
 from opsetc.graph.types import Typed
 from opsetc.relay_ops.kernel import Expr, Fold
 
 INTERNAL = 0  # the `since` of an op that is in no opset
+PYTHON_LOOP_COST = 64  # the references of ops with explicit loops have them too
 
 _registry: dict[tuple[str, int], type[Op]] = {}
 listeners: list[Callable[[type[Op]], None]] = []  # told of each op as it is declared
@@ -83,6 +84,9 @@ class Op(Operation):
             return None
         result = self.expand(*inputs)
         return (result,) if isinstance(result, Value) else tuple(result)
+
+    def effort(self, node: Node) -> float:
+        return super().effort(node) * (PYTHON_LOOP_COST if hasattr(self, "program") else 1)
 
     def propagate(self, *inputs: Value) -> Any:
         if self.moves is None:

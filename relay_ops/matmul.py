@@ -6,13 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from opsetc.dtypes import NUMBERS, Array
-from opsetc.graph import TensorType, Value, require
+from opsetc.dtypes import FLOATS, NUMBERS, Array
+from opsetc.graph import Dim, Node, TensorType, Value, dims, require
+from opsetc.graph.nodes import least_bytes
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, require_type, same_size, same_type
 from opsetc.relay_ops.elementwise import broadcast_shape
 from opsetc.relay_ops.kernel import Expr, Fold, Index, Operand, broadcast_index
 from opsetc.relay_ops.movement import move_axis
 from opsetc.relay_ops.shapes import squeeze, unsqueeze
+
+
+def product_effort(result: Value, depth: Dim) -> float:
+    """`Op.effort` for sums of `depth` products. NumPy has fast routines only for floats."""
+    return least_bytes(result) * dims.bounds(depth)[0] / (64 if result.dtype in FLOATS else 1)
 
 
 @op(INTERNAL, schedule="matmul")
@@ -31,6 +37,9 @@ class BatchMatMul(Op):
             return a[[*left, index[-2], *position]] * b[[*right, *position, index[-1]]]
 
         return Fold("sum", [a.shape[-1]], term, along_rows=out.shape[-1] == 1)
+
+    def effort(self, node: Node) -> float:
+        return super().effort(node) + product_effort(node.outputs[0], node.inputs[0].shape[-1])
 
     def reference(self, a: Array, b: Array) -> Any:
         return np.matmul(a, b)

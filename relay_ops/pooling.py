@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from opsetc.dtypes import NUMBERS, Array, value_range
-from opsetc.graph import TensorType, Value, constant, dims
+from opsetc.graph import Node, TensorType, Value, constant, dims
 from opsetc.graph.types import Typed
 from opsetc.relay_ops.arithmetic import at_least
 from opsetc.relay_ops.conversion import cast
@@ -19,7 +19,16 @@ from opsetc.relay_ops.kernel import Fold, Index, Operand
 from opsetc.relay_ops.kernel.fold import identity
 from opsetc.relay_ops.movement import along_axis
 from opsetc.relay_ops.reductions import reduce
-from opsetc.relay_ops.windows import Window, output_sizes, pads_of, read_window, shifted_inputs, tap_table, windows
+from opsetc.relay_ops.windows import (
+    Window,
+    output_sizes,
+    pads_of,
+    read_window,
+    shifted_inputs,
+    sliding_effort,
+    tap_table,
+    windows,
+)
 
 
 @op(INTERNAL, schedule="pool")
@@ -41,6 +50,9 @@ class Pool(Op):
     def compute(self, index: Index, out: TensorType, x: Operand, pads: Operand) -> Fold:
         axes, fill = self.windows(x, pads), identity(self.kind, x.dtype)
         return Fold(self.kind, self.kernel, lambda taps: read_window(x, axes, index, taps, index[-1], fill))
+
+    def effort(self, node: Node) -> float:
+        return sliding_effort(node)
 
     def reference(self, x: Array, pads: Array) -> Array:
         combine, fill = (np.add, 0) if self.kind == "sum" else (np.maximum, value_range(x.dtype.name)[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opsetc import limits
 from opsetc.graph import Dim, Value, dims, require
 from opsetc.relay_ops.declaration import axis_mask, op, positive_axis, single_int
 from opsetc.relay_ops.movement import crop, split, take
@@ -115,6 +116,7 @@ class Split(Movement):
             self.num_splits > 0 and dims.equal(size % self.num_splits, 0),
             f"{size} has no {self.num_splits} equal parts",
         )
+        limits.check(self.num_splits, limits.MAX_PARTS, "it splits into {} parts")
         return split(x, position, [size // self.num_splits] * self.num_splits)
 
 

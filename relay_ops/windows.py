@@ -6,6 +6,7 @@ in and out, and the layout pass cancels those transposes against each other.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,10 +15,13 @@ import numpy as np
 
 from opsetc.dtypes import Array
 from opsetc.graph import Dim, Node, Value, dims, require, vector
+from opsetc.graph.nodes import least_bytes
 from opsetc.relay_ops.kernel import Expr, Index, Operand, Scalar, select
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.relay_ops.movement import arange, is_inside, move_axis
 from opsetc.relay_ops.shapes import unsqueeze
+
+TAP_COST = 1 << 13  # Python's own time for each tap, in bytes that could be copied meanwhile
 
 AutoPad = Literal["explicit", "notset", "valid", "same_upper", "same_lower", "auto"]
 
@@ -119,13 +123,28 @@ def read_window(x: Operand, axes: Sequence[Window], index: Index, taps: Index, c
     return select(inside, x[[index[0], *position, channel]], fill)
 
 
+def sliding_effort(node: Node) -> float:
+    """`Op.effort` for a reference that goes through `shifted_inputs`."""
+    taps = math.prod(axis.kernel for axis in windows_of(node))
+    return least_bytes(node.inputs[0]) + taps * (least_bytes(node.outputs[0]) + TAP_COST)
+
+
 def shifted_inputs(x: Array, axes: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
     """For references: each tap, and the elements of `x` under it for all outputs."""
-    pads = [(max(int(axis.before), 0), max(int(axis.after), 0) + axis.stride) for axis in axes]
-    grown = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
+    shape = (len(x), *(int(axis.count) for axis in axes), x.shape[-1])
     for taps in np.ndindex(*(axis.kernel for axis in axes)):
-        starts = [tap * axis.dilation - min(int(axis.before), 0) for tap, axis in zip(taps, axes)]
-        yield taps, grown[:, *(slice(start, start + w.count * w.stride, w.stride) for start, w in zip(starts, axes))]
+        outputs, inputs = zip(*map(_overlap, axes, taps))
+        under = np.full(shape, fill, x.dtype)
+        under[:, *outputs] = x[:, *inputs]
+        yield taps, under
+
+
+def _overlap(axis: Window, tap: int) -> tuple[slice, slice]:
+    """The outputs for which `tap` lies inside the input, and where it lies."""
+    start = tap * axis.dilation - int(axis.before)
+    first = max(-(start // axis.stride), 0)
+    end = max(min(-((start - int(axis.size)) // axis.stride), int(axis.count)), first)
+    return slice(first, end), slice(start + first * axis.stride, start + end * axis.stride, axis.stride)
 
 
 def channels_last(x: Value) -> Value:

@@ -18,8 +18,10 @@ from numbers import Integral
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from opsetc.errors import ModelError
+from opsetc.limits import MAX_FORMULA_BITS
+from opsetc.limits import MAX_SIZE as MAX_SIZE
 
-MAX_SIZE = 2**40  # of one dimension, and of one tensor in bytes
+MOST_TERMS = 256  # of a product that is multiplied out
 
 serials = itertools.count()  # creation order, shared with values and nodes
 
@@ -72,6 +74,8 @@ class Formula:
                 low, high = min(corners), max(corners)
             self.low += low
             self.high += high
+            if max(len(monomial), low.bit_length(), high.bit_length()) > MAX_FORMULA_BITS:
+                raise ModelError(f"a size is a product of open sizes that passes the limit of {MAX_FORMULA_BITS} bits")
 
     def __add__(self, other: Dim) -> Dim:
         return _collect(self.terms + terms(other)) if _is_dim(other) else NotImplemented
@@ -79,6 +83,9 @@ class Formula:
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
+        counts = len(self.terms), len(terms(other))
+        if min(counts) > 1 and math.prod(counts) > MOST_TERMS:
+            return _sealed(self) * _sealed(other)
         pairs = itertools.product(self.terms, terms(other))
         return _collect((tuple(sorted(a + b, key=_serial)), p * q) for (a, p), (b, q) in pairs)
 
@@ -327,6 +334,11 @@ def _function(kind: str, arguments: tuple[Dim, ...], low: int, high: int) -> Dim
     if atom is None:
         atom = _atoms[kind, arguments] = Atom(kind, arguments, low, high)
     return atom.dim
+
+
+def _sealed(dim: Dim) -> Dim:
+    """`dim` as one atom. A product of n sums would otherwise have 2**n terms."""
+    return _function("max", (dim, dim), *bounds(dim))
 
 
 def _negative(dim: Dim) -> Dim:

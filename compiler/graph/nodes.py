@@ -6,25 +6,28 @@ are inferred as a node is made; constant values are computed when someone asks f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opsetc.dtypes import BOOLEAN, INTEGERS, Array, element_type, numpy_type, value_range
+from opsetc import limits
+from opsetc.dtypes import BOOLEAN, INTEGERS, Array, element_type, item_size, numpy_type, value_range
 from opsetc.errors import ModelError
 from opsetc.graph import dims
 from opsetc.graph.dims import Atom, Dim, Formula, Source
 from opsetc.graph.types import TensorType, Typed
+from opsetc.limits import Stored
+from opsetc.limits import setting as setting
 
 MAX_SYMBOLIC_SIZE = 64  # larger tensors hold data, not shapes
 MAX_SYMBOLIC_TERMS = 16  # and so do those whose formulas keep growing
 
 ValueLike: TypeAlias = Any  # a Value, an array, a number, a dim, or nested lists of numbers and dims
-T = TypeVar("T")
 
 
 class Check(NamedTuple):
@@ -43,20 +46,13 @@ rewriter: ContextVar[Rewriter | None] = ContextVar("rewriter", default=None)
 
 
 @contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def named(name: str, kind: str) -> Iterator[None]:
     """Give `name` to the nodes made inside, and blame any `ModelError` on that node, which is a `kind`."""
     try:
         with setting(node_name, name):
             yield
+    except MemoryError as error:
+        raise ModelError(f"{describe(name, kind)}: there is not enough memory for it") from error
     except ModelError as error:
         if not hasattr(error, "__blamed__") or error.__blamed__[0] == name:
             cause = getattr(error, "__blamed__", (name, str(error)))[1]
@@ -107,17 +103,22 @@ class Operation:
         """The elements of a small integer output as dims, or None if the op cannot tell."""
         return None
 
+    def effort(self, node: Node) -> float:
+        """How long the reference takes, as the number of bytes that could be copied in that time."""
+        return max(map(least_bytes, node.inputs + node.outputs), default=0)
+
 
 class Value(Typed):
     """A parameter, a constant, or one output of a node."""
 
-    __slots__ = ("__weakref__", "_array", "foldable", "index", "name", "node", "serial", "symbolic", "type")
+    __slots__ = ("__weakref__", "_array", "foldable", "index", "name", "node", "serial", "stored", "symbolic", "type")
     __array_ufunc__ = None  # makes `array * value` come to `__rmul__`
 
     def __init__(self, type: TensorType, node: Node | None = None, index: int = 0, name: str = "") -> None:
         self.type, self.node, self.index, self.name = type, node, index, name
         self.serial = next(dims.serials)
         self.foldable = False
+        self.stored: Stored | None = None  # the largest constant of the model's behind it, if it has no other sources
         self.symbolic: Array | None = None  # the elements as dims, in an array of objects
         self._array: Array | None = None
         for axis, dim in enumerate(type.shape):
@@ -147,8 +148,15 @@ class Value(Typed):
     def array(self, what: str = "an input") -> Array:
         """The constant array, which the caller cannot do without."""
         if (array := self.constant) is None:
-            raise ModelError(f"{what} must be a constant, but the {self} given depends on the run")
+            problem = "is past the limits on constant folding" if self.stored else "depends on the run"
+            raise ModelError(f"{what} must be a constant, but the {self} given {problem}")
         return array
+
+    def folded(self) -> Value:
+        """This value as a constant with no node behind it. Unlike a new constant, it earns no further folding."""
+        value = constant(self.array())
+        value.stored = self.stored or Stored()
+        return value
 
     @property
     def could_hold_dims(self) -> bool:
@@ -204,16 +212,25 @@ class Node:
     def __init__(self, op: Operation, inputs: tuple[Value, ...]) -> None:
         self.inputs, self.name, self.serial = inputs, node_name.get(), next(dims.serials)
         with named(self.name, op.name), setting(checks, []) as self.checks:
+            limits.count_node()
             self.op = op.specialise(inputs)
             with setting(rewriter, None), setting(sinks, []):
                 self.expansion = self.op.decompose(inputs)
                 self.outputs = self._inferred() if self.expansion is None else self._standing_for(self.expansion)
-        if op.pure and all(value.foldable for value in inputs):
+        if op.pure and all(value.foldable or value.stored for value in inputs):
+            sources = [value.stored or Stored() for value in inputs]
+            folds = all(value.foldable for value in inputs) and self._is_worth_folding(sources)
             for value in self.outputs:
-                value.foldable = True
+                value.foldable, value.stored = value.foldable or folds, max(sources, default=Stored())
 
     def __repr__(self) -> str:
         return describe(self.name, self.op.name)
+
+    def _is_worth_folding(self, sources: Iterable[Stored]) -> bool:
+        """What is too large or too slow to work out now is left to the compiled code."""
+        if self.expansion is not None:
+            return all(value.foldable for value in self.expansion)
+        return limits.may_fold(sum(map(least_bytes, self.outputs)), self.op.effort(self), sources)
 
     def _inferred(self) -> tuple[Value, ...]:
         types = self.op.infer(*self.inputs)
@@ -251,9 +268,9 @@ class Node:
 
     def evaluate(self, arrays: Sequence[Array]) -> list[Array]:
         """The outputs for these inputs, by the NumPy reference of the op or of those that it expands into."""
-        with setting(rewriter, None), named(self.name, self.op.name), np.errstate(all="ignore"):
+        with setting(rewriter, None), limits.lifted(), named(self.name, self.op.name), np.errstate(all="ignore"):
             node = self
-            if not all(value.foldable and value.is_static for value in self.inputs):
+            if not all(x.foldable and x.is_static for x in self.inputs) or not all(y.foldable for y in self.outputs):
                 node = Node(self.op, tuple(map(constant, arrays)))
             if node.expansion is not None and node.op.pure:
                 return [_held(value) for value in node.expansion]
@@ -277,6 +294,10 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda va
     return sorted(found, key=lambda node: node.serial)
 
 
+def least_bytes(value: Value) -> int:
+    return math.prod(max(dims.bounds(dim)[0], 0) for dim in value.shape) * item_size(value.dtype)
+
+
 def parameter(shape: Iterable[Dim], dtype: Any, name: str = "") -> Value:
     return Value(TensorType(shape, element_type(dtype)), name=name)
 
@@ -287,7 +308,7 @@ def constant(data: Any, dtype: str | None = None) -> Value:
     if not dtype and array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic):
         array = array.astype("float32" if array.size else "int64")
     value = Value(TensorType(array.shape, element_type(array.dtype)))
-    value.foldable, value._array = True, array
+    value.foldable, value._array, value.stored = True, array, Stored(array.nbytes, value.serial)
     return value
 
 

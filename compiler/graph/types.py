@@ -8,9 +8,8 @@ from typing import TypeAlias
 
 from opsetc.dtypes import item_size, short_name
 from opsetc.errors import ModelError
-from opsetc.graph.dims import MAX_SIZE, Dim, Formula, bounds, is_static, product
-
-MAX_RANK = 32
+from opsetc.graph.dims import Dim, Formula, bounds, is_static, product
+from opsetc.limits import MAX_RANK, MAX_SIZE, check
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -23,8 +22,7 @@ class TensorType:
     def __init__(self, shape: Iterable[Dim], dtype: str) -> None:
         object.__setattr__(self, "shape", tuple(dim if isinstance(dim, Formula) else int(dim) for dim in shape))
         object.__setattr__(self, "dtype", dtype)
-        if len(self.shape) > MAX_RANK:
-            raise ModelError(f"a tensor has {len(self.shape)} axes; the limit is {MAX_RANK}")
+        check(len(self.shape), MAX_RANK, "a tensor has {} axes")
         if any(bounds(dim)[1] < 0 for dim in self.shape):
             raise ModelError(f"the shape of {self} has a negative size")
         if product(max(bounds(dim)[0], 1) for dim in self.shape) * item_size(dtype) > MAX_SIZE:

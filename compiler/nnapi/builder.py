@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from opsetc import limits
 from opsetc.errors import ModelError, located
 from opsetc.graph import Graph, Value, constant, dims, parameter, require
 from opsetc.graph.model import Model
@@ -92,9 +93,11 @@ class ModelBuilder:
         self._look_up(inputs + outputs)
         self._inputs, self._outputs = inputs, outputs
 
+    @limits.budgeted()
     def finish(self, name: str = "") -> Model:
         """The model, for `opsetc.compile` and the rest. The builder stays as it is."""
         require(len(self._outputs) > 0, "the model has no outputs; call identify_inputs_and_outputs first")
+        limits.expect_nodes(len(self._steps))
         order, operands = self._ordered_steps(), self._retyped_operands()
 
         def build(*parameters: Value) -> list[Value]:

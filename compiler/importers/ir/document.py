@@ -10,12 +10,12 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
+from opsetc import limits
 from opsetc.errors import ModelError
 from opsetc.graph.nodes import named
 
 VERSIONS = ("10", "11")
 BODIES = ("body", "then_body", "else_body")
-MAX_NESTING = 16  # of bodies; each level takes a few dozen Python frames
 
 
 def parse(path: Path) -> Element:
@@ -89,8 +89,7 @@ class Network:
     """The main graph or a body."""
 
     def __init__(self, element: Element, depth: int = 0) -> None:
-        if depth > MAX_NESTING:
-            raise ModelError(f"bodies are nested more than {MAX_NESTING} deep")
+        limits.check_depth(depth)
         self.layers: dict[int, Layer] = {}
         for layer in (Layer(x, depth) for x in child(element, "layers").findall("layer")):
             if self.layers.setdefault(layer.id, layer) is not layer:

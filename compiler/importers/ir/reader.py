@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from opsetc import limits
 from opsetc.errors import ModelError
 from opsetc.graph import Graph, Value, constant, dims, parameter, require
 from opsetc.graph.model import Model, Shapes, set_shapes
@@ -19,8 +20,10 @@ from opsetc.importers.unsupported import refuse_unsupported
 STRUCTURAL = ("Parameter", "Result", "Const", "Constant")
 
 
+@limits.budgeted()
 def read_file(path: Path, shapes: Shapes | None = None) -> Model:
     root = parse(path)
+    limits.expect_nodes(sum(1 for _ in root.iter("layer")))
     network = Network(root)
     if not network.results:
         raise ModelError("the model has no Result layer")

@@ -7,6 +7,7 @@ one fits the inputs. Then one branch is compiled, behind a run-time check that t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -37,12 +38,19 @@ def if_node(node: OnnxNode, condition: Value) -> list[Any]:
         require(len(results) == node.output_count, f"has {node.output_count} outputs, but a branch has {len(results)}")
         return results
 
+    def only_tensors(side: bool) -> list[Value]:
+        results = run(side)
+        require(all(isinstance(x, Value) for x in results), "a branch gives a sequence or an optional")
+        return results
+
     def assume(side: bool, reason: str) -> list[Any]:
         require(holds if side else 1 - holds, f"these inputs choose the {BRANCHES[not side]}, which {reason}")
         return run(side)
 
     if isinstance(holds, int):
         return run(bool(holds))
+    with suppress(ModelError):  # a rehearsal reads each branch twice, which doubles again with each level of nesting
+        return branch(condition, *(partial(only_tensors, side) for side in BRANCHES))
     rehearsed = {}
     for side in BRANCHES:
         try:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, defs, helper
+from onnx.shape_inference import InferenceError
 
+from opsetc import limits
 from opsetc.dtypes import numpy_type
+from opsetc.errors import ModelError
 from opsetc.graph import Value, require
 from opsetc.importers.onnx.node import OnnxNode, declared_ranks, plain_domain
 
 FunctionKey: TypeAlias = tuple[str, str, str]
-MAX_CALL_DEPTH = 64
 
 
 def function_key(proto: NodeProto | FunctionProto) -> FunctionKey:
@@ -30,9 +33,34 @@ def imported_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
+def node_count(nodes: Sequence[NodeProto], functions: Mapping[FunctionKey, FunctionProto]) -> int:
+    """The number of nodes with those of subgraphs, and those of functions once for each call."""
+    callers: set[FunctionKey] = set()
+
+    @cache
+    def in_call(key: FunctionKey) -> int:
+        if key not in functions or key in callers or len(callers) > limits.MAX_CALL_DEPTH:
+            return 0  # `call_function` reports the last two with their node
+        callers.add(key)
+        total = count(functions[key].node)
+        callers.remove(key)
+        return total
+
+    def count(nodes: Sequence[NodeProto]) -> int:
+        total, pending = 0, list(nodes)
+        while pending:
+            node = pending.pop()
+            pending += (inner for attribute in node.attribute for inner in attribute.g.node)
+            total += 1 + in_call(function_key(node))
+        return total
+
+    return count(nodes)
+
+
 def call_function(function: FunctionProto, node: OnnxNode, *inputs: Any) -> list[Any]:
     key, callers = function_key(node.proto), node.scope.callers
-    require(key not in callers and len(callers) < MAX_CALL_DEPTH, f"the function {node.op_type} calls itself")
+    require(key not in callers, f"the function {node.op_type} calls itself")
+    limits.check(len(callers) + 1, limits.MAX_CALL_DEPTH, "calls of functions are nested {} deep")
     require(len(inputs) <= len(function.input), f"takes at most {len(function.input)} inputs, got {len(inputs)}")
     ranks = {name: rank for i, name in enumerate(function.output) if (rank := node.declared_rank(i)) is not None}
     scope = replace(
@@ -62,7 +90,10 @@ def call_schema_body(node: OnnxNode, *inputs: Any) -> list[Any]:
         call.attribute.extend(_renamed(x, name) for name, x in (defaults | node.attributes).items())
         types = [_type_proto(x).SerializeToString() for x, _ in zip_longest(inputs, call.input)]
         version = _nearest(schema.context_dependent_function_opset_versions, node.opset)
-        body = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
+        except InferenceError as error:
+            raise ModelError(str(error)) from None
     function = FunctionProto.FromString(body)
     require(len(function.node) > 0, f"ONNX does not define it for the inputs {list(inputs)} and these attributes")
     function.attribute_proto.extend(_renamed(x, name) for name, x in defaults.items())

@@ -15,12 +15,14 @@ import importlib
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
+from opsetc import limits
 from opsetc.dtypes import Array
 from opsetc.errors import ModelError
 from opsetc.graph import Value
@@ -112,7 +114,8 @@ class OnnxNode:
         inputs = [info.name for info in graph.input if len(graph.input) == len(arguments) or info.name not in stored]
         if len(inputs) != len(arguments):
             raise ModelError(f"its {name} must take {len(arguments)} inputs, but takes {len(inputs)}")
-        return self.scope.run_graph(graph, dict(zip(inputs, arguments)))
+        limits.check_depth(self.scope.depth + 1)
+        return replace(self.scope, depth=self.scope.depth + 1).run_graph(graph, dict(zip(inputs, arguments)))
 
     def has(self, name: str) -> bool:
         """Whether the node itself gives this attribute."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
+from opsetc import limits
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, require
 from opsetc.graph.nodes import named
@@ -47,6 +48,7 @@ class Scope:
     ranks: Mapping[str, int] = field(default_factory=dict)  # as the model declares them
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being called
     callers: tuple[FunctionKey, ...] = ()
+    depth: int = 0  # of subgraphs
 
     def run_graph(self, graph: GraphProto, arguments: Mapping[str, Any]) -> list[Any]:
         return self.enter(graph, arguments).run_nodes(graph.node, [output.name for output in graph.output])
@@ -113,6 +115,7 @@ class Scope:
         return custom_converter(proto.op_type) if domain else None
 
     def _convert(self, proto: NodeProto, inputs: list[Any]) -> list[Any]:
+        limits.count_node()
         converter = self._converter(proto)
         if not converter:
             refuse_unsupported(self.unsupported([proto]))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
+from opsetc import limits
 from opsetc.dtypes import TABLE, Array, numpy_type
 from opsetc.errors import ModelError, file_errors, located
 from opsetc.graph import TensorType, require
@@ -25,7 +27,9 @@ def dtype_of(code: int) -> str:
 
 @dataclass(frozen=True)
 class TensorReader:
-    folder: Path | None  # where external data may lie
+    model: Path | None  # external data may lie in its folder
+    _ranges: dict[tuple[Path, int, int], Array] = field(default_factory=dict)
+    _bytes_read: Counter[Path] = field(default_factory=Counter)
 
     def dense(self, tensor: TensorProto) -> Array:
         with located(f"tensor {tensor.name!r}" if tensor.name else None):
@@ -39,7 +43,10 @@ class TensorReader:
 
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
-        array = np.zeros(TensorType(tensor.dims, values.dtype.name).shape, values.dtype)
+        with located(f"tensor {tensor.values.name!r}"):
+            shape = TensorType(tensor.dims, values.dtype.name).shape
+            limits.check_unpacking(math.prod(tensor.dims) * values.itemsize, values.nbytes)
+        array = np.zeros(shape, values.dtype)
         try:
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)
             require(flat.shape == values.shape and (flat >= 0).all(), "a sparse tensor needs one index for each value")
@@ -51,18 +58,37 @@ class TensorReader:
     def _external(self, tensor: TensorProto, declared: TensorType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
-        if self.folder is None:
+        if self.model is None:
             raise ModelError(f"its data is in the file {location!r}; read the model from its path, or load that data")
-        path = Path(os.path.realpath(self.folder / location))
-        inside = path.is_relative_to(os.path.realpath(self.folder))
-        require(inside, f"its data is in {location!r}, which lies outside the model's folder")
-        require(path.is_file(), f"its data is in {location!r}, but there is no such file beside the model")
+        path = _data_file(self.model, location)
         bits = TABLE[declared.dtype][2]
         offset, length = int(entries.get("offset", 0)), -(-math.prod(tensor.dims) * bits // 8)
         require(int(entries.get("length", length)) == length, f"{declared} takes {length} bytes, not the length given")
         with file_errors(path, "read"):
             require(0 <= offset <= path.stat().st_size - length, f"the file {location!r} is too short for its data")
-            data = np.fromfile(path, "uint8", length, offset=offset)
+            data = self._range(path, offset, length)
         if bits >= 8:
             return data.view(numpy_type(declared.dtype)).reshape(tensor.dims)
         return self.dense(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()))
+
+    def _range(self, path: Path, offset: int, length: int) -> Array:
+        if (path, offset, length) not in self._ranges:
+            self._bytes_read[path] += length
+            if self._bytes_read[path] > 2 * path.stat().st_size:
+                limits.check_unpacking(length, 0)
+            self._ranges[path, offset, length] = np.fromfile(path, "uint8", length, offset=offset)
+        return self._ranges[path, offset, length]
+
+
+def _data_file(model: Path, location: str) -> Path:
+    """The file at `location`, with links followed. A model must not get the user's other files into its library."""
+    require(isinstance(location, str) and "\0" not in location, f"its data is in {location!r}, which is no file name")
+    folder = Path(os.path.realpath(model.parent))
+    spelled, path = Path(os.path.normpath(folder / location)), Path(os.path.realpath(folder / location))
+    outside = f"its data is in {location!r}, which lies outside the model's folder"
+    require(spelled.is_relative_to(folder), outside)
+    # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
+    inside = path.is_relative_to(folder) or path.parent == Path(os.path.realpath(model)).parent
+    require(inside, f"{outside}, behind a symbolic link; copy the file in, as `cp -L` does")
+    require(path.is_file(), f"its data is in {location!r}, but there is no such file beside the model")
+    return path

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opsetc import limits
 from opsetc.dtypes import TABLE, Array, numpy_type
 from opsetc.errors import ModelError, located
 from opsetc.graph import require
@@ -21,7 +22,6 @@ from opsetc.importers.tflite.tensors import Declaration, Quantization
 BINDINGS = {b"TFL3": "tflite", b"CIR0": "circle_schema.v0_10.circle"}  # by the identifier in bytes 4 to 8
 DAMAGED = "the file is damaged or cut short"
 ABSENT = -1  # the index of an optional input that is left out
-MAX_DENSE_SIZE = 2**31  # LiteRT counts a tensor's elements in an int
 
 T = TypeVar("T")
 
@@ -71,6 +71,7 @@ def _entry(items: Sequence[T], index: int, what: str) -> T:
 class _Reader:
     def __init__(self, data: bytes) -> None:
         self.data, self.package = data, BINDINGS[data[4:8]]
+        self.listed_bytes = 0
         self.model = self.binding("Model").GetRootAs(data)
         self.type_names = self.enum("TensorType")
         self.option_names = {union: self.enum(union) for union in ("BuiltinOptions", "BuiltinOptions2")}
@@ -85,8 +86,18 @@ class _Reader:
 
     def tables(self, table: Any, field: str) -> list[Any]:
         count = getattr(table, f"{field}Length")()
-        require(4 * count <= len(self.data), f"{DAMAGED} (a list is longer than the file)")
+        self.count_entries(4 * count)
         return [getattr(table, field)(i) for i in range(count)]
+
+    def integers(self, table: Any, field: str) -> list[int]:
+        numbers = _numbers(table, field)
+        self.count_entries(numbers.size)
+        return list(numbers.tolist())
+
+    def count_entries(self, size: int) -> None:
+        """Many tables can point at one list, so that a small file would seem to hold billions of entries."""
+        self.listed_bytes += size
+        require(self.listed_bytes <= len(self.data), f"{DAMAGED} (its lists are longer than the file)")
 
     def kind(self, table: Any) -> str:
         # Old files fill only the one-byte field. Circle's own ops have negative codes.
@@ -108,12 +119,13 @@ class _Reader:
         tensors = [self.tensor(tensor, i) for i, tensor in enumerate(self.tables(table, "Tensors"))]
 
         def indices(owner: Any, field: str, optional: bool = False) -> list[int]:
-            listed: list[int] = _numbers(owner, field).tolist()
+            listed = self.integers(owner, field)
             for index in listed:
                 if not (optional and index == ABSENT):
                     _entry(tensors, index, "tensor")
             return listed
 
+        limits.check(table.OperatorsLength(), limits.MAX_NODES, "a subgraph has {} nodes")
         steps = [
             Step(
                 _entry(self.kinds, step.OpcodeIndex(), "operator code"),
@@ -137,16 +149,17 @@ class _Reader:
         for field, member in vars(type(table)).items():
             if inspect.isfunction(member) and not field.endswith(("Init", "AsNumpy", "Length", "IsNone")):
                 key = re.sub("(?<=.)(?=[A-Z])", "_", field).lower()
-                options[key] = _numbers(table, field).tolist() if hasattr(table, f"{field}AsNumpy") else member(table)
+                options[key] = self.integers(table, field) if hasattr(table, f"{field}AsNumpy") else member(table)
         return options
 
     def tensor(self, table: Any, index: int) -> Declaration:
         name = (table.Name() or b"").decode(errors="replace") or f"tensor{index}"
         dtype = self.type_names.get(table.Type(), f"type {table.Type()}").lower()
-        shape, signature = (tuple(_numbers(table, field).tolist()) for field in ("Shape", "ShapeSignature"))
+        shape, signature = (tuple(self.integers(table, field)) for field in ("Shape", "ShapeSignature"))
         raw = _entry(self.buffers, table.Buffer(), "buffer") if table.Buffer() else np.zeros(0, "uint8")
         data = None
         with located(f"tensor {name!r}"):
+            limits.check(len(shape), limits.MAX_RANK, "it has {} axes")
             require(all(size >= -1 for size in shape + signature), f"{DAMAGED} (a size is negative)")
             require(not (raw.size and getattr(table, "CompressionType", int)()), "compressed data is not supported")
             if dtype in TABLE and (raw.size or 0 in shape):
@@ -169,8 +182,9 @@ class _Reader:
 
     def dense(self, values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
         """The flat array of a tensor that is stored as a tree, with a level for each of its axes and its blocks'."""
-        require(0 <= math.prod(shape) < MAX_DENSE_SIZE, f"{DAMAGED} (a sparse tensor has the shape {shape})")
-        order, blocked = (_numbers(sparsity, field).tolist() for field in ("TraversalOrder", "BlockMap"))
+        require(min(shape, default=0) >= 0, f"{DAMAGED} (a sparse tensor has the shape {shape})")
+        limits.check_unpacking(math.prod(shape) * values.itemsize, values.nbytes)
+        order, blocked = (self.integers(sparsity, field) for field in ("TraversalOrder", "BlockMap"))
         levels = dict(zip(order, self.tables(sparsity, "DimMetadata"), strict=True))
         require(sorted(levels) == list(range(len(shape) + len(blocked))), f"{DAMAGED} (a sparse tensor lacks an axis)")
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -180,14 +194,14 @@ class _Reader:
         positions = np.zeros(1, "int64")
         for axis, level in levels.items():
             if level.Format() == self.binding("DimensionType").DENSE:
-                require(
-                    positions.size * level.DenseSize() <= math.prod(shape), f"{DAMAGED} (a sparse axis is too long)"
-                )
+                most = min(math.prod(shape), len(self.data) * 2)  # each position has a segment or a value
+                require(max(positions.size, 1) * level.DenseSize() <= most, f"{DAMAGED} (a sparse axis is too long)")
                 positions = np.add.outer(positions, np.arange(level.DenseSize()) * strides[axis]).ravel()
             else:
                 segments = self.index_vector(level.ArraySegmentsType(), level.ArraySegments())
                 indices = self.index_vector(level.ArrayIndicesType(), level.ArrayIndices())
-                require(segments.max(initial=0) == indices.size, f"{DAMAGED} (a sparse axis lacks indices)")
+                fits = 0 <= segments.min(initial=0) <= segments.max(initial=0) == indices.size
+                require(fits, f"{DAMAGED} (a sparse axis lacks indices)")
                 positions = np.repeat(positions, np.diff(segments)) + indices * strides[axis]
         result = np.zeros(math.prod(shape), values.dtype)
         result[positions] = values
@@ -205,4 +219,4 @@ def _elements(raw: Array, dtype: str) -> Array:
     """The flat array in a buffer. 4-bit integers, packed low half first, become 8-bit ones."""
     if dtype.endswith("int4"):
         return np.ravel(np.stack([raw << 4, raw], -1).view(dtype.replace("4", "8")) >> 4)
-    return raw.astype(bool) if dtype == "bool" else np.frombuffer(raw.tobytes(), numpy_type(dtype))
+    return raw.astype(bool) if dtype == "bool" else np.require(raw.view(numpy_type(dtype)), requirements="A")

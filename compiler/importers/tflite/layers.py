@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -34,7 +33,6 @@ from opsetc.relay_ops.shapes import reshape, unsqueeze
 from opsetc.relay_ops.windows import Window, padded_windows
 
 SAME, VALID = 0, 1
-MAX_PHASES = 4096  # of a transposed convolution, each of which may be a convolution of its own
 
 
 def sliding_windows(op: Operator, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> list[Window]:
@@ -117,7 +115,6 @@ def transpose_conv(op: Operator, shape: Tensor, weights: Tensor, x: Tensor, bias
         grouped, sizes = unsqueeze(move_axis(move_axis(weights, axis, 0), -1, 0), 0), shape.ints()[1:-1]
         # The padding is that of the forward convolution, from the output to the input.
         forward = sliding_windows(op, sizes, grouped.shape[3:])
-        require(math.prod(window.stride for window in forward) <= MAX_PHASES, "the strides are too large")
         axes = [replace(window, size=size) for window, size in zip(forward, x.shape[1:])]
         return convolve_transposed(x, grouped, axes, sizes, convolver, x.dtype if x.dtype in FLOATS else "int32")
 

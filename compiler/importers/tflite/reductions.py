@@ -6,12 +6,12 @@ import numpy as np
 
 from opsetc.dtypes import BOOLEAN, FLOATS, value_range
 from opsetc.graph import Dim, Value, constant, dims, require, vector
-from opsetc.graph.types import MAX_RANK
 from opsetc.importers.tflite import fixed_point, interpolated
 from opsetc.importers.tflite.fixed_point import apply_multiplier, rounding_shift, shift_left, split_multiplier
 from opsetc.importers.tflite.operator import Operator, converts
 from opsetc.importers.tflite.quantization import activated, centred, dequantized, requantized, round_away, stored
 from opsetc.importers.tflite.tensors import EIGHT_BITS, Tensor
+from opsetc.limits import MAX_RANK
 from opsetc.relay_ops.arithmetic import at_least, at_most, where
 from opsetc.relay_ops.conversion import cast
 from opsetc.relay_ops.declaration import axis_mask, require_type, single_int

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TypeAlias
 
+from opsetc import limits
 from opsetc.dtypes import TABLE
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, dims, require
@@ -19,8 +21,6 @@ from opsetc.relay_ops.declaration import require_type
 from opsetc.relay_ops.movement import full
 from opsetc.relay_ops.shapes import reshape
 from opsetc.relay_ops.state import Assign, ReadValue
-
-MAX_DEPTH = 16  # of subgraphs that call each other
 
 Wire: TypeAlias = Tensor | str  # a string is the handle of a resource variable
 
@@ -56,7 +56,7 @@ class Builder:
     def call(self, index: int, arguments: Sequence[Wire]) -> list[Wire]:
         require(0 <= index < len(self.subgraphs), f"there is no subgraph {index}")
         require(index not in self.callers, f"subgraph {index} calls itself")
-        require(len(self.callers) < MAX_DEPTH, f"subgraphs are nested more than {MAX_DEPTH} deep")
+        limits.check_depth(len(self.callers))
         subgraph, inner = self.subgraphs[index], replace(self, callers=(*self.callers, index))
         count = len(subgraph.inputs)
         require(len(arguments) == count, f"subgraph {index} takes {count} inputs, got {len(arguments)}")
@@ -194,6 +194,25 @@ _STRUCTURAL: dict[str, tuple[Callable[[Builder, Operator, list[Wire]], list[Wire
 def supported_ops() -> list[str]:
     """The names of the builtin ops that can be read."""
     return sorted([*converters(), *_STRUCTURAL])
+
+
+def node_count(subgraphs: Sequence[Subgraph]) -> int:
+    """The number of operators in the main subgraph and, once for each call, in those that it calls."""
+    callers: set[int] = set()
+
+    @cache
+    def count(index: int) -> int:
+        if index in callers or not 0 <= index < len(subgraphs):  # `Builder.call` reports these with their node
+            return 0
+        limits.check_depth(len(callers))
+        callers.add(index)
+        steps = subgraphs[index].steps
+        called = [x for step in steps for name, x in step.options.items() if name.endswith("_subgraph_index")]
+        total = len(steps) + sum(map(count, called))
+        callers.remove(index)
+        return total
+
+    return count(0)
 
 
 def _operator(step: Step, subgraph: Subgraph) -> Operator:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opsetc.graph import Dim, Shape, Value, dims
 from opsetc.relay_ops.elementwise import Elementwise
-from opsetc.relay_ops.kernel import Expr, Index, broadcast_index, lift
+from opsetc.relay_ops.kernel import Expr, Index, Tensor, broadcast_index, lift
 from opsetc.relay_ops.movement import is_inside
 from opsetc.schedules.costs import typical
 from opsetc.schedules.loops import element_loops, outer_loops, vectors
@@ -22,14 +22,12 @@ def program(site: Site) -> None:
 @schedule("injective", "elementwise", inlines_producers=True)
 def injective(site: Site) -> None:
     (out,), (result,) = site.outputs, site.group.outputs
-    if not all(isinstance(node.op, Elementwise) for node in site.group.nodes):
+    if not is_elementwise(site):
         for index in element_loops(site.code, out.shape):
             out[index] = site.operand(result)[index]
         return
 
-    leaves = [x for node in site.group.nodes for x in node.inputs if not site.is_fused(x) and x.size != 1]
-    shape, *leaf_shapes = _merged_axes(out.shape, [x.shape for x in leaves])
-    views = {x: site.tensor(x).view(merged) for x, merged in zip(leaves, leaf_shapes)}
+    shape, views = merged_operands(site)
 
     def write(index: Index, lanes: int) -> None:
         def read(x: Value) -> Expr:
@@ -51,6 +49,17 @@ def injective(site: Site) -> None:
         return
     for index in element_loops(site.code, shape):
         write(index, 1)
+
+
+def is_elementwise(site: Site) -> bool:
+    return all(isinstance(node.op, Elementwise) for node in site.group.nodes)
+
+
+def merged_operands(site: Site) -> tuple[Shape, dict[Value, Tensor]]:
+    """For an element-wise group: its output's shape with the fewest axes, and views to match of all but scalars."""
+    leaves = [x for node in site.group.nodes for x in node.inputs if not site.is_fused(x) and x.size != 1]
+    shape, *leaf_shapes = _merged_axes(site.outputs[0].shape, [x.shape for x in leaves])
+    return shape, {x: site.tensor(x).view(merged) for x, merged in zip(leaves, leaf_shapes)}
 
 
 def _merged_axes(whole: Shape, shapes: Sequence[Shape]) -> list[Shape]:

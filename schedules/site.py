@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from opsetc.dtypes import storage_type
-from opsetc.graph import Dim, Node, Shape, Value, dims
+from opsetc.graph import Dim, Node, Value, dims
 from opsetc.relay_ops import Op
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.kernel import Code, Expr, Index, Operand, Tensor, broadcast_index, const, unravel
@@ -147,20 +147,27 @@ class Site:
 
     def store(self, row: Int, column: Int, result: Expr) -> None:
         """Apply the epilogue to adjacent results in one row, and store them."""
+        finished = self._finish(result, lambda x: self._beside(x, row, column, result.lanes))
+        self.outputs[0].store(self._output_offset(row, column), finished.broadcast(result.lanes))
 
-        def read(x: Value) -> Expr:
-            if x.node is self.anchor:
-                return result
-            if x.size == 1:
-                return self.operand(x)[[0] * x.rank]
-            if self.is_fused(x):
-                return self._vectors_of(x, result.lanes)[[*unravel(row, x.shape[:-1]), column]]
-            start = _row_offset(row, x.shape, self._finished.shape)
-            tensor = self.memory(x)
-            return tensor.load(start) if x.shape[-1] == 1 else tensor.load(start + column, result.lanes)
+    def _finish(self, result: Expr, read: Callable[[Value], Expr]) -> Expr:
+        return self.elementwise(self._finished, lambda x: result if x.node is self.anchor else read(x))
 
-        finished = self.elementwise(self._finished, read).broadcast(result.lanes)
-        self.outputs[0].store(self._output_offset(row, column), finished)
+    def _beside(self, x: Value, row: Int, column: Int, lanes: int) -> Expr:
+        """What the epilogue reads of its operand `x` for those results."""
+        if x.size == 1:
+            return self.operand(x)[[0] * x.rank]
+        if self.is_fused(x):
+            return self._vectors_of(x, lanes)[[*unravel(row, x.shape[:-1]), column]]
+        start = self._row_offset(x, row)
+        return self.memory(x).load(start) if x.shape[-1] == 1 else self.memory(x).load(start + column, lanes)
+
+    def _row_offset(self, x: Value, row: Int) -> Int:
+        whole = self._finished.shape
+        padded = (1,) * (len(whole) - x.rank) + x.shape
+        if padded[:-1] == whole[:-1]:
+            return row * x.shape[-1]
+        return dot(broadcast_index(unravel(row, whole[:-1]), padded[:-1], whole[:-1]), contiguous_strides(padded))
 
     def _vectors_of(self, value: Value, lanes: int) -> Operand:
         """An operand that gives `lanes` adjacent elements, through fused ops that leave the last axis alone."""
@@ -214,10 +221,3 @@ def scattered_layout(transposed: Value, columns: Dim) -> tuple[Axes, Axes] | Non
         return axes
 
     return merged(range(cut)), merged(range(cut, len(shape)))
-
-
-def _row_offset(row: Int, shape: Shape, whole: Shape) -> Int:
-    padded: Sequence[Dim] = (1,) * (len(whole) - len(shape)) + shape
-    if padded[:-1] == whole[:-1]:
-        return row * shape[-1]
-    return dot(broadcast_index(unravel(row, whole[:-1]), tuple(padded[:-1]), whole[:-1]), contiguous_strides(padded))

@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from opsetc.dtypes import Array, storage_type
 from opsetc.graph import Dim, Value, dims
 from opsetc.graph.dims import Atom
 from opsetc.graph.nodes import setting
-from opsetc.relay_ops.kernel.expr import Expr, Scalar, Slot, atom_binder, const, ir, lift, select, slot_maker, tirx
+from opsetc.relay_ops.kernel.dialect import Dialect, dialect, ir
+from opsetc.relay_ops.kernel.expr import Expr, Scalar, Slot, atom_binder, const, lift, select, slot_maker, tirx
 from opsetc.relay_ops.kernel.tensor import Int, Storage, Tensor, unravel
 
 UNKNOWN_TRIPS = 64  # assumed for a loop whose length is not a constant, when estimating work
@@ -42,6 +43,7 @@ class Kernel:
     tasks: Dim  # independent of each other, so threads share them out
     work: float  # a rough count of instructions in one task
     messages: tuple[str, ...]  # of the checks that can fail, numbered from 1
+    threads: int = 0  # on a GPU, of the block that runs each task
 
 
 class Variable(Expr):
@@ -58,6 +60,8 @@ class Variable(Expr):
 
 
 class Code:
+    dialect = Dialect()
+
     def __init__(self) -> None:
         self.kernels: list[Kernel] = []
         self._storages: dict[Any, Storage] = {}  # by TIR buffer
@@ -70,9 +74,14 @@ class Code:
 
     @classmethod
     @contextmanager
-    def writing(cls) -> Iterator[Code]:
-        code = cls()
-        with setting(_current, code), setting(atom_binder, code._bind_atom), setting(slot_maker, code._slot):
+    def writing(cls, *arguments: Any) -> Iterator[Self]:
+        code = cls(*arguments)
+        with (
+            setting(_current, code),
+            setting(dialect, code.dialect),
+            setting(atom_binder, code._bind_atom),
+            setting(slot_maker, code._slot),
+        ):
             yield code
             code._finish_kernel(1)
 
@@ -211,6 +220,10 @@ class Code:
             for rest in self.grid(*extents[1:], unroll=unroll):
                 yield (i, *rest)
 
+    def task_length(self, most: int) -> int:
+        """How many adjacent elements, up to `most`, one task should take."""
+        return most
+
     def parallel(self, count: Dim) -> Iterator[Int]:
         """A loop whose iterations may run on different threads. It must be at the top level."""
         for (task,) in self.parallel_grid(count):
@@ -270,20 +283,33 @@ class Code:
         assert len(self._blocks) == 1, "a loop was left with Python's `break`, `continue` or `return`"
         if not self._blocks[0]:
             return
-        body = _sequence([*_allocations(self._locals), *self._blocks[0]])
+        self.kernels.append(self._assemble(_sequence([*_allocations(self._locals), *self._blocks[0]]), tasks))
+        self._start_kernel()
+
+    def _assemble(self, body: Any, tasks: Dim) -> Kernel:
         fixed = [self._status, *(bound.tir for bound in self._task_range)]
-        free = set(tirx.analysis.undefined_vars(body, fixed))
-        storages = [storage for buffer, storage in self._storages.items() if buffer in free]
-        atoms = [atom for atom, variable in self._atoms.items() if variable in free]
-        assert len(free) == len(storages) + len(atoms) and all(x.kind not in ("local", "view") for x in storages), (
-            "a variable is used outside the loop, branch or kernel in which it was made"
-        )
+        storages, atoms = self._used_in(body, fixed)
+        pointers, declared = self._declared(storages, body)
+        parameters = [*pointers, *(self._atoms[atom] for atom in atoms), *fixed]
+        function = tirx.PrimFunc(parameters, declared, const(0, "int32").tir.ty)
+        return Kernel(function, storages, atoms, tasks, self._work, tuple(self._messages))
+
+    def _used_in(self, body: Any, others: Sequence[Any]) -> tuple[tuple[Storage, ...], tuple[Atom, ...]]:
+        """What `body` needs from its caller, beside the variables `others`."""
+        free = set(tirx.analysis.undefined_vars(body, others))
+        storages = tuple(storage for buffer, storage in self._storages.items() if buffer in free)
+        atoms = tuple(atom for atom, variable in self._atoms.items() if variable in free)
+        assert len(free) == len(storages) + len(atoms) and all(
+            x.kind not in ("local", "shared", "view") for x in storages
+        ), "a variable is used outside the loop, branch or kernel in which it was made"
+        return storages, atoms
+
+    @staticmethod
+    def _declared(storages: Sequence[Storage], body: Any) -> tuple[list[Any], Any]:
+        """A pointer for each of `storages`, and `body` with their buffers declared on those."""
         pointers = [tirx.Var(storage.kind, storage.buffer.data.ty) for storage in storages]
         declarations = [tirx.DeclBuffer(storage.buffer, data=pointer) for storage, pointer in zip(storages, pointers)]
-        parameters = [*pointers, *(self._atoms[atom] for atom in atoms), *fixed]
-        function = tirx.PrimFunc(parameters, _sequence([*declarations, body]), const(0, "int32").tir.ty)
-        self.kernels.append(Kernel(function, tuple(storages), tuple(atoms), tasks, self._work, tuple(self._messages)))
-        self._start_kernel()
+        return pointers, _sequence([*declarations, body])
 
 
 def checked(condition: Expr, value: Expr, message: str) -> Expr:

@@ -8,7 +8,6 @@ An expression is a tree that is evaluated wherever it is used. Bind one that is 
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
@@ -17,22 +16,8 @@ import numpy as np
 
 from opsetc.dtypes import FLOATS, INTEGERS, UNSIGNED, item_size, numpy_type, storage_type
 from opsetc.graph.dims import Atom, Formula
-
-
-class _LazyModule:
-    """Reading and interpreting a model must not pay for importing TVM."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        value = getattr(importlib.import_module(self._name), attribute)
-        setattr(self, attribute, value)
-        return value
-
-
-ir: Any = _LazyModule("tvm.ir")
-tirx: Any = _LazyModule("tvm.tirx")
+from opsetc.relay_ops.kernel.dialect import dialect
+from opsetc.relay_ops.kernel.dialect import tirx as tirx
 
 # Gives the TIR for an atom of a dim. Whoever builds a function sets it, and passes the atoms as arguments.
 atom_binder: ContextVar[Callable[[Atom], Any]] = ContextVar("atom_binder")
@@ -41,7 +26,7 @@ slot_maker: ContextVar[Callable[[str, int], Any] | None] = ContextVar("slot_make
 
 
 def tir_type(dtype: str, lanes: int = 1) -> str:
-    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+    return dialect.get().type(dtype, lanes)
 
 
 class Expr:
@@ -81,7 +66,7 @@ class Expr:
         if self.dtype == "bool":
             return select(self, const(1, dtype), const(0, dtype))
         source = _opaque(self) if dtype in FLOATS and not self.is_float else self.tir
-        return Expr(tirx.Cast(tir_type(dtype, self.lanes), source), dtype, self.lanes, [self])
+        return Expr(dialect.get().cast(source, self.dtype, dtype, self.lanes), dtype, self.lanes, [self])
 
     def bitcast(self, dtype: str) -> Expr:
         if dtype == self.dtype:
@@ -89,13 +74,13 @@ class Expr:
         if self.literal == 0 and self.lanes == 1 and not self.is_float and item_size(dtype) == item_size(self.dtype):
             return const(0, dtype)
         lanes = self.lanes * numpy_type(self.dtype).itemsize // numpy_type(dtype).itemsize
-        return Expr(tirx.call_intrin(tir_type(dtype, lanes), "tirx.reinterpret", self.tir), dtype, lanes, [self])
+        return Expr(dialect.get().bitcast(self.tir, self.dtype, dtype, lanes), dtype, lanes, [self])
 
     def broadcast(self, lanes: int) -> Expr:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, f"vectors of {self.lanes} and {lanes} lanes do not mix"
-        result = Expr(tirx.Broadcast(self.tir, lanes), self.dtype, lanes, [self])
+        result = Expr(dialect.get().broadcast(self.tir, lanes), self.dtype, lanes, [self])
         result.literal = self.literal
         return result
 
@@ -119,8 +104,8 @@ class Expr:
         return self * -1 if self.is_float else 0 - self
 
     def __invert__(self) -> Expr:
-        node = tirx.Not if self.dtype == "bool" else tirx.BitwiseNot
-        return Expr(node(self.tir), self.dtype, self.lanes, [self])
+        node = "Not" if self.dtype == "bool" else "BitwiseNot"
+        return Expr(dialect.get().operator(node, self.dtype, self.tir), self.dtype, self.lanes, [self])
 
     def __floordiv__(self, other: Scalar) -> Expr:
         return self if _is_integer(other, 1, self) else _binary("FloorDiv", self, other)
@@ -159,13 +144,7 @@ def const(number: Any, dtype: str, lanes: int = 1) -> Expr:
         number = int(number)
     with np.errstate(over="ignore"):
         value = np.asarray(number, numpy_type(dtype)).view(stored).item()
-    if stored in FLOATS:
-        tir = tirx.FloatImm(stored, value)
-    elif value >= 2**63:  # IntImm holds a signed number
-        tir = tirx.call_intrin(stored, "tirx.reinterpret", tirx.IntImm("int64", value - 2**64))
-    else:
-        tir = tirx.IntImm(stored, int(value))
-    result = Expr(tir, stored).broadcast(lanes)
+    result = Expr(dialect.get().constant(stored, value), stored).broadcast(lanes)
     result.literal = value
     return result
 
@@ -249,7 +228,7 @@ class Slot(Expr):
 
 def adjacent(position: Expr, lanes: int) -> Any:
     """The index of `lanes` elements from `position` on."""
-    return position.tir if lanes == 1 else tirx.Ramp(position.tir, tirx.IntImm("int64", 1), lanes)
+    return position.tir if lanes == 1 else dialect.get().ramp(position.tir, lanes)
 
 
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
@@ -301,7 +280,7 @@ def intrinsic(name: str, *operands: Expr, dtype: str | None = None) -> Expr:
     """A call of one of LLVM's side-effect-free intrinsics. The result has the first operand's type, or `dtype`."""
     first = operands[0]
     lanes = first.lanes * numpy_type(first.dtype).itemsize // numpy_type(dtype or first.dtype).itemsize
-    call = tirx.call_llvm_pure_intrin(tir_type(dtype or first.dtype, lanes), name, *(x.tir for x in operands))
+    call = dialect.get().intrinsic(name, dtype or first.dtype, lanes, [x.tir for x in operands])
     return Expr(call, dtype or first.dtype, lanes, operands)
 
 
@@ -341,7 +320,7 @@ def _binary(node: str, a: Scalar, b: Scalar) -> Expr:
         return const(node in ("GE", "LE"), "bool", x.lanes)
     traps = node in ("Div", "Mod") and not x.is_float
     dtype = "bool" if node in _COMPARISONS else x.dtype
-    return Expr(getattr(tirx, node)(x.tir, y.tir), dtype, x.lanes, (x, y), traps)
+    return Expr(dialect.get().operator(node, x.dtype, x.tir, y.tir), dtype, x.lanes, (x, y), traps)
 
 
 def _floor_division(wants_remainder: bool, a: Expr, b: Expr) -> Expr:
@@ -366,4 +345,4 @@ def _opaque(value: Expr) -> Any:
     """
     if value.literal is not None:  # a reinterpreted zero would be taken for a null pointer
         return value.tir
-    return tirx.call_intrin(tir_type(value.dtype, value.lanes), "tirx.reinterpret", value.tir)
+    return dialect.get().bitcast(value.tir, value.dtype, value.dtype, value.lanes)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 
 from opsetc.dtypes import UNSIGNED, item_size, value_range
+from opsetc.relay_ops.kernel.dialect import dialect
 from opsetc.relay_ops.kernel.expr import (
     Expr,
     Names,
@@ -54,8 +55,12 @@ def libm(name: str, *operands: Scalar) -> Expr:
     if lanes > 1:
         first, *rest = (libm(name, *(x.shuffle([lane]) for x in arguments)) for lane in range(lanes))
         return first.shuffle(range(lanes), *rest)
-    call = tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *(x.tir for x in arguments))
+    call = dialect.get().libm(name, dtype, [x.tir for x in arguments])
     return Expr(call, dtype, 1, arguments, risky=True)  # too slow to evaluate on the side not taken
+
+
+def _is_for_libm(x: Expr) -> bool:
+    return x.dtype != "float32" or dialect.get().has_vector_maths
 
 
 def _for_f32(f64: Callable[[Expr], Expr]) -> Callable[[Callable[[Expr], Expr]], Callable[[Expr], Expr]]:
@@ -85,11 +90,11 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 def wrapping(operate: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     """A sum, difference or product that wraps round on unsigned integers.
 
-    TVM promises LLVM that those of 32 bits or more never do. So it is taken at twice the width, which LLVM undoes.
+    Where the code generator assumes that they never do, it is taken at twice the width, which LLVM undoes.
     """
 
     def wrapped(a: Expr, b: Expr) -> Expr:
-        if a.dtype not in ("uint32", "uint64"):
+        if a.dtype not in ("uint32", "uint64") or dialect.get().unsigned_wraps:
             return operate(a, b)
         bits = 8 * item_size(a.dtype)
         return operate(*(x.astype(f"int{bits}").astype(f"int{2 * bits}") for x in (a, b))).astype(a.dtype)
@@ -316,13 +321,13 @@ def power(base: Expr, exponent: Expr) -> Expr:
         return select((x < 0.0) & (x > -math.inf) & ~is_whole, math.nan, signed)
 
     x, y = unify(base, exponent)
-    return let(x, lambda x: let(y, lambda y: of(x, y))) if x.dtype == "float32" else libm("pow", x, y)
+    return libm("pow", x, y) if _is_for_libm(x) else let(x, lambda x: let(y, lambda y: of(x, y)))
 
 
 def fmod(dividend: Expr, divisor: Expr) -> Expr:
     """C's `fmod`. For f32 it is long division in f64, with no branch; a fused multiply-add keeps each step exact."""
     x, y = unify(dividend, divisor)
-    if x.dtype != "float32":
+    if _is_for_libm(x):
         return libm("fmod", x, y)
     names = Names()
     a, b = names.add(x), names.add(y)

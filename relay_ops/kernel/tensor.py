@@ -10,7 +10,8 @@ from typing import Any, Literal, TypeAlias
 from opsetc.dtypes import Array, storage_type
 from opsetc.graph import Dim, Shape, TensorType, Value, dims
 from opsetc.graph.types import Typed
-from opsetc.relay_ops.kernel.expr import Expr, adjacent, const, lift, select, tirx
+from opsetc.relay_ops.kernel.dialect import dialect
+from opsetc.relay_ops.kernel.expr import Expr, adjacent, const, lift, select, tir_type, tirx
 
 Int: TypeAlias = Expr | Dim
 Index: TypeAlias = Sequence[Int]
@@ -49,7 +50,7 @@ def is_small_constant(value: Value) -> bool:
 class Storage:
     """Memory that a kernel reads or writes."""
 
-    kind: Literal["operand", "packed", "temporary", "scratch", "local", "view"]
+    kind: Literal["operand", "packed", "temporary", "scratch", "local", "shared", "view"]
     dtype: str
     size: Dim = 0
     value: Value | None = None  # of an operand
@@ -58,10 +59,11 @@ class Storage:
 
     @cached_property
     def buffer(self) -> Any:
-        size = self.size if self.kind == "local" else dims.MAX_SIZE
-        scope = "local" if self.kind == "local" else "global"
-        shape = (tirx.IntImm("int64", size),)
-        return tirx.decl_buffer(shape, storage_type(self.dtype), self.kind, scope=scope, layout=None)
+        scope = self.kind if self.kind in ("local", "shared") else "global"
+        shape = (tirx.IntImm("int64", dims.MAX_SIZE if scope == "global" else self.size),)
+        return tirx.decl_buffer(
+            shape, tir_type(dialect.get().in_memory(self.dtype)), self.kind, scope=scope, layout=None
+        )
 
 
 class Tensor(Operand):
@@ -93,20 +95,29 @@ class Tensor(Operand):
     def load(self, offset: Int, lanes: int = 1) -> Expr:
         position = lift(self.origin + offset).astype("int64")
         tir = tirx.BufferLoad(self.storage.buffer, [adjacent(position, lanes)])
-        return Expr(tir, storage_type(self.dtype), lanes, [position], risky=True)
+        return Expr(tir, dialect.get().in_memory(self.dtype), lanes, [position], risky=True).astype(
+            storage_type(self.dtype)
+        )
 
     def store(self, offset: Int, value: Any) -> None:
         stored = lift(value, self.dtype)
         assert stored.dtype == storage_type(self.dtype), f"cannot store {stored.dtype} in {self.type}"
-        position = lift(self.origin + offset).astype("int64")
+        stored, position = (
+            stored.astype(dialect.get().in_memory(self.dtype)),
+            lift(self.origin + offset).astype("int64"),
+        )
         self._emit(
             tirx.BufferStore(self.storage.buffer, stored.tir, [adjacent(position, stored.lanes)]), position, stored
         )
 
     def address(self, offset: Int = 0) -> Any:
-        position = lift(self.origin + offset)
+        return dialect.get().address(self.element(offset))
+
+    def element(self, offset: Int) -> Any:
+        """TIR that names an element, for taking its address."""
+        position = lift(self.origin + offset).astype("int64")
         self._emit(None, position)
-        return tirx.address_of(Tensor(self.storage, [1], self._emit).load(position).tir)
+        return tirx.BufferLoad(self.storage.buffer, [position.tir])
 
     def view(self, shape: Sequence[Dim], strides: Sequence[Int] | None = None, offset: Int = 0) -> Tensor:
         """The same memory from `offset` on, with another shape."""
@@ -146,7 +157,8 @@ def unravel(position: Int, shape: Sequence[Int]) -> list[Int]:
         if isinstance(extent, int) and extent <= 1:
             index.append(0)
         elif isinstance(position, Expr) or isinstance(extent, Expr):  # unsigned division needs no sign corrections
-            quotient = (lift(position).astype("uint64") / lift(extent).astype("uint64")).astype("int64")
+            unsigned = dialect.get().position_type
+            quotient = (lift(position).astype(unsigned) / lift(extent).astype(unsigned)).astype("int64")
             index.append(position - quotient * extent)
             position = quotient
         else:

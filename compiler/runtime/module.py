@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import threading
 import weakref
 from collections.abc import Mapping
@@ -15,10 +14,11 @@ import numpy as np
 
 from opsetc.dtypes import Array
 from opsetc.errors import Error, InputError, located
-from opsetc.files import StrPath, replacing
+from opsetc.files import StrPath
 from opsetc.runtime.context import Context
-from opsetc.runtime.header import c_prefix, header_text
-from opsetc.runtime.library import Library, architecture_of, is_foreign, read_description
+from opsetc.runtime.header import c_prefix
+from opsetc.runtime.library import Library, architecture_of, is_foreign
+from opsetc.runtime.library_file import install
 from opsetc.runtime.signature import Feeds, TensorInfo, in_order
 
 if TYPE_CHECKING:
@@ -61,8 +61,7 @@ class Module:
     @property
     def tuned_workloads(self) -> tuple[int, int]:
         """How many distinct workloads took their settings from tuning records, and how many there are."""
-        tuned = {x["workload"]: x["tuned"] for x in self.description["kernels"] if "workload" in x}
-        return sum(tuned.values()), len(tuned)
+        return tuned_workloads(self.description)
 
     def run(self, inputs: Feeds = (), out: Feeds | None = None) -> dict[str, Array]:
         """The outputs by name, for inputs by name or in order. `out` gives arrays to fill, for some or all outputs."""
@@ -107,7 +106,10 @@ class Module:
         return list(map(float, np.median(seconds, axis=0)))
 
     def save(self, path: StrPath, name: str | None = None) -> None:
-        """Write the library, and its header beside it. `name` prefixes its symbols, by default the file's stem."""
+        """Write the library, and its header beside it. `name` prefixes its symbols, by default the file's stem.
+
+        A path that ends in .a gives a static library.
+        """
         path = Path(path)
         if path.suffix.lower() == ".h" or not path.name:
             raise Error(f"{path}: give the library a name such as net.so")
@@ -118,10 +120,8 @@ class Module:
             linked = contextlib.nullcontext(self._source.copy)
         else:
             raise Error(f"a loaded library keeps its name, {self.description['name']!r}; compile the model again")
-        with replacing(path.with_suffix(".h")) as header, replacing(path) as library, linked as built:
-            header.write_text(header_text(read_description(built)))
-            shutil.copyfile(built, library)
-            library.chmod(library.stat().st_mode | (library.stat().st_mode & 0o444) >> 2)
+        with linked as built:
+            install(built, path)
 
     def _run(self, arrays: list[Array], given: Any) -> dict[str, Array]:
         if self._has_state:
@@ -172,6 +172,11 @@ def load(path: StrPath, threads: int | None = None) -> Module:
         with located(path):
             module._idle.append(module._new_context())  # a CPU that lacks an instruction is refused here
     return module
+
+
+def tuned_workloads(description: Mapping[str, Any]) -> tuple[int, int]:
+    tuned = {x["workload"]: x["tuned"] for x in description["kernels"] if "workload" in x}
+    return sum(tuned.values()), len(tuned)
 
 
 def check_threads(threads: int | None) -> int | None:

@@ -14,7 +14,7 @@ from opsetc.relay_ops.arithmetic import like
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, positive_axis, require_type, same_size, same_type, single_int
 from opsetc.relay_ops.kernel import Expr, Index, Operand, broadcast_index, const, let, lift, select
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.relay_ops.shapes import Movement, reshape, squeeze, unsqueeze
+from opsetc.relay_ops.shapes import Movement, reshape, squeeze, static_ints, unsqueeze
 
 
 @op(since=1)
@@ -40,6 +40,11 @@ class Transpose(Movement):
     @staticmethod
     def _axes(rank: int, order: list[Dim]) -> list[Dim]:
         return order or list(reversed(range(rank)))
+
+
+def order_of(value: Value) -> tuple[int, ...] | None:
+    """The order of the axes, if `value` is a transpose whose order is known."""
+    return static_ints(value.inputs[1]) or None if isinstance(value.op, Transpose) else None
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:

@@ -297,17 +297,22 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
 
 def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     """`dim` with `values` in place of those symbols."""
-    done, touched = dict(values), symbols(*(atom.dim for atom in values))
-
-    def of_atom(atom: Atom) -> Dim:
-        if atom not in done:
-            unchanged = atom.kind == "symbol" or atom.symbols.isdisjoint(touched)
-            done[atom] = atom.dim if unchanged else _FUNCTIONS[atom.kind](*map(of_dim, atom.arguments))
-        return done[atom]
+    done = {atom: value for atom, value in values.items() if value != atom.dim}
+    touched = symbols(*(atom.dim for atom in done))
 
     def of_dim(dim: Dim) -> Dim:
-        return sum(factor * product(map(of_atom, monomial)) for monomial, factor in terms(dim))
+        return sum(factor * product(done.get(x, x.dim) for x in monomial) for monomial, factor in terms(dim))
 
+    # Atoms nest as deeply as the graph is long, which is too deep for recursion. Each is newer than its arguments.
+    affected: set[Atom] = set()
+    pending = [dim]
+    while pending:
+        for atom in (atom for monomial, _ in terms(pending.pop()) for atom in monomial):
+            if atom.arguments and atom not in affected and atom not in done and not atom.symbols.isdisjoint(touched):
+                affected.add(atom)
+                pending += atom.arguments
+    for atom in sorted(affected, key=_serial):
+        done[atom] = _FUNCTIONS[atom.kind](*map(of_dim, atom.arguments))
     return of_dim(dim)
 
 

@@ -187,7 +187,7 @@ def _input_name(node: Parameter) -> str:
 
 def _output_names(results: Sequence[Result]) -> list[str]:
     """A tensor's name if it has one, and otherwise that of the result or of the node before it."""
-    names: list[str] = []
+    names: dict[str, None] = {}
     for result in results:
         source = result.input_value(0)
         name = source.node.friendly_name + (f":{source.index}" if source.node.get_output_size() > 1 else "")
@@ -196,8 +196,8 @@ def _output_names(results: Sequence[Result]) -> list[str]:
         name = min(result.output(0).names or source.names or {name})
         while name in names:
             name = f"{name}_{len(names)}"
-        names.append(name)
-    return names
+        names[name] = None
+    return list(names)
 
 
 def _find(nodes: Sequence[Node], names: list[str], key: int | str | None, what: str) -> Output:

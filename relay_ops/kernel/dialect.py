@@ -29,7 +29,7 @@ tirx: Any = _LazyModule("tvm.tirx")
 class Dialect:
     """This one is LLVM's. Operands and results are TIR."""
 
-    has_vector_maths = False  # whether the C library's functions are as quick as polynomials of our own
+    has_quick_libm = False  # whether `pow` and `fmod` on f32 are better left to the C library
     unsigned_wraps = False  # TVM promises LLVM that unsigned arithmetic of 32 bits or more never overflows
     position_type = "uint64"  # holds any position in a tensor
 
@@ -62,6 +62,9 @@ class Dialect:
     def operator(self, node: str, dtype: str, *operands: Any) -> Any:
         """`node` names a class of TIR, and `dtype` is that of the operands."""
         return getattr(tirx, node)(*operands)
+
+    def select(self, condition: Any, then: Any, otherwise: Any, is_lazy: bool) -> Any:
+        return (tirx.if_then_else if is_lazy else tirx.Select)(condition, then, otherwise)
 
     def intrinsic(self, name: str, dtype: str, lanes: int, operands: Sequence[Any]) -> Any:
         return tirx.call_llvm_pure_intrin(self.type(dtype, lanes), name, *operands)

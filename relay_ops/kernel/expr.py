@@ -254,10 +254,7 @@ def select(condition: Scalar, then: Scalar, otherwise: Scalar) -> Expr:
         choice = tirx.IfThenElse(test.tir, *(tirx.stmt_seq(*slot.assignment(side)) for side in (a, b)))
         result.prelude = test.prelude | {choice: None}
         return result
-    if is_lazy:
-        tir = tirx.if_then_else(test.tir, a.tir, b.tir)
-    else:
-        tir = tirx.Select(test.tir, a.broadcast(lanes).tir, b.broadcast(lanes).tir)
+    tir = dialect.get().select(test.tir, a.broadcast(lanes).tir, b.broadcast(lanes).tir, is_lazy)
     return Expr(tir, a.dtype, lanes, [test, a, b])
 
 

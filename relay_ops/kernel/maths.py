@@ -60,7 +60,7 @@ def libm(name: str, *operands: Scalar) -> Expr:
 
 
 def _is_for_libm(x: Expr) -> bool:
-    return x.dtype != "float32" or dialect.get().has_vector_maths
+    return x.dtype != "float32" or dialect.get().has_quick_libm
 
 
 def _for_f32(f64: Callable[[Expr], Expr]) -> Callable[[Callable[[Expr], Expr]], Callable[[Expr], Expr]]:

@@ -95,7 +95,8 @@ class Tensor(Operand):
     def load(self, offset: Int, lanes: int = 1) -> Expr:
         position = lift(self.origin + offset).astype("int64")
         tir = tirx.BufferLoad(self.storage.buffer, [adjacent(position, lanes)])
-        return Expr(tir, dialect.get().in_memory(self.dtype), lanes, [position], risky=True).astype(
+        loaded = Expr(tir, dialect.get().in_memory(self.dtype), lanes, [position], risky=True)
+        return loaded.astype(
             storage_type(self.dtype)
         )
 
@@ -157,8 +158,9 @@ def unravel(position: Int, shape: Sequence[Int]) -> list[Int]:
         if isinstance(extent, int) and extent <= 1:
             index.append(0)
         elif isinstance(position, Expr) or isinstance(extent, Expr):  # unsigned division needs no sign corrections
-            unsigned = dialect.get().position_type
-            quotient = (lift(position).astype(unsigned) / lift(extent).astype(unsigned)).astype("int64")
+            signed = "int32" if lift(position).dtype == "int32" else "int64"
+            unsigned = "uint32" if signed == "int32" else dialect.get().position_type
+            quotient = (lift(position).astype(unsigned) / lift(extent, unsigned).astype(unsigned)).astype(signed)
             index.append(position - quotient * extent)
             position = quotient
         else:

@@ -10,6 +10,7 @@ from opsetc.dtypes import Array
 from opsetc.relay_ops.declaration import INTERNAL, op
 from opsetc.relay_ops.elementwise import Binary, Unary
 from opsetc.relay_ops.kernel import Expr, maximum, minimum
+from opsetc.relay_ops.kernel.dialect import dialect
 from opsetc.relay_ops.kernel.expr import unify
 
 
@@ -21,6 +22,8 @@ class HighMultiply(Binary):
 
     def scalar(self, a: Expr, b: Expr) -> Expr:
         a, b = unify(a, b)
+        if (native := dialect.get().native("HighMultiply", a, b)) is not None:
+            return native
         if a.lanes < 4 or a.lanes % 2:
             return ((a.astype("int64") * b.astype("int64") + 2**30) >> 31).astype("int32")
         return _high_halves_of_pairs(a.bitcast("int64"), b.bitcast("int64"))
@@ -47,6 +50,8 @@ class RoundingShift(Binary):
 
     def scalar(self, x: Expr, count: Expr) -> Expr:
         count = minimum(maximum(count, 0), 31)
+        if (native := dialect.get().native("ShiftTiesAway" if self.ties_away else "ShiftTiesUp", x, count)) is not None:
+            return native
         if not self.ties_away:
             return (x + ((1 << count) >> 1)) >> count
         mask = (1 << count) - 1

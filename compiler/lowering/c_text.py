@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from typing import NamedTuple
 
 from opsetc.dtypes import item_size
 from opsetc.graph import Dim, dims
 from opsetc.graph.dims import Atom
 
+# Lines of one C function. A longer one takes more than linear time to compile, and its stack frame grows with it.
+LONGEST_PART = 200
+
+_PARAMETERS = (
+    "opsetc_context *context, const opsetc_tensor *inputs, opsetc_tensor *outputs, char *arena, opsetc_slot *slots, "
+    "opsetc_variable *variables"
+)
 _ATOM_FUNCTIONS = {
     "floordiv": "dim_floordiv({}, {})",
     "min": "dim_min({}, {})",
@@ -43,26 +50,52 @@ def byte_count(sizes: Iterable[str], dtype: str) -> str:
     return reduce("dim_mul({}, {})".format, sizes, str(item_size(dtype)))
 
 
+class Compound(NamedTuple):
+    opening: str
+    statements: list[str | Compound]
+
+
 class Function:
+    """The `run` of an `opsetc_model`. Its variables are one array, so any stretch of it can become a function."""
+
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self._statements: list[str | Compound] = []
         self._atoms: ChainMap[Atom, str] = ChainMap()
-        self._numbers = itertools.count()
+        self._variables = 0
+
+    def source(self, name: str) -> str:
+        parts: list[str] = []
+
+        def lines_of(statements: Iterable[str | Compound]) -> list[str]:
+            calls: list[str] = []
+            lines: list[str] = []
+            for x in statements:
+                if len(lines) >= LONGEST_PART and (isinstance(x, str) or not x.opening.startswith("else")):
+                    part = f"{name}_part{len(parts)}"
+                    parts.append(_definition(f"{part}({_PARAMETERS}, char *weights, int64_t *v)", lines))
+                    calls.append(f"TRY({part}(context, inputs, outputs, arena, slots, variables, weights, v));")
+                    lines = []
+                lines += [x] if isinstance(x, str) else _braced(x.opening, lines_of(x.statements))
+            return calls + lines
+
+        declarations = ["char *weights = opsetc_weights_address;", f"int64_t v[{max(self._variables, 1)}];"]
+        whole = _definition(f"{name}({_PARAMETERS})", declarations + lines_of(self._statements))
+        return "".join([*parts, whole])
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * len(self._atoms.maps) + text)
+        self._statements.append(text)
 
     @contextmanager
     def block(self, opening: str = "") -> Iterator[None]:
-        self.line(f"{opening} {{".lstrip())
-        self._atoms = self._atoms.new_child()
+        outer, self._statements, self._atoms = self._statements, [], self._atoms.new_child()
         yield
-        self._atoms = self._atoms.parents
-        self.line("}")
+        outer.append(Compound(opening, self._statements))
+        self._statements, self._atoms = outer, self._atoms.parents
 
     def variable(self, initial: str, type: str = "int64_t") -> str:
-        name = f"v{next(self._numbers)}"
-        self.line(f"{type} {name} = {initial};")
+        name = f"v[{self._variables}]" if type == "int64_t" else f"(*({type} *)&v[{self._variables}])"
+        self._variables += 1
+        self.line(f"{name} = {initial};")
         return name
 
     def bind(self, atom: Atom, expression: str) -> None:
@@ -80,7 +113,23 @@ class Function:
         return reduce("dim_add({}, {})".format, products)
 
     def _atom(self, atom: Atom) -> str:
-        if atom not in self._atoms:
-            assert atom.kind != "symbol", f"the symbol {atom.dim} is used before it is known"
-            self.bind(atom, _ATOM_FUNCTIONS[atom.kind].format(*map(self.dim, atom.arguments)))
+        pending = [atom]  # atoms nest as deeply as the graph is long, which is too deep for recursion
+        while pending:
+            inner = pending.pop()
+            if self.is_bound(inner):
+                continue
+            assert inner.kind != "symbol", f"the symbol {inner.dim} is used before it is known"
+            used = (x for dim in inner.arguments for monomial, _ in dims.terms(dim) for x in monomial)
+            if missing := [x for x in used if not self.is_bound(x)]:
+                pending += [inner, *missing]
+            else:
+                self.bind(inner, _ATOM_FUNCTIONS[inner.kind].format(*map(self.dim, inner.arguments)))
         return self._atoms[atom]
+
+
+def _braced(opening: str, lines: Iterable[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
+
+
+def _definition(signature: str, lines: Iterable[str]) -> str:
+    return "\n".join(_braced(f"static int {signature}", [*lines, "return 0;"])) + "\n"

@@ -14,6 +14,7 @@ from opsetc.lowering.c_text import Function, byte_count, integer_literal, intege
 from opsetc.lowering.kernels import Cookbook
 from opsetc.lowering.memory import ALIGNMENT, Arena, Block, Slots, Weights
 from opsetc.lowering.plan import Plan, Step
+from opsetc.progress import tracked
 from opsetc.relay_ops.control_flow import CHANGING_PIECE, Branch, Repeat
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.relay_ops.kernel.tensor import Storage
@@ -43,7 +44,12 @@ class Driver:
         self.launched: list[Sequence[Kernel]] = []  # by each
         self.variables: dict[str, int] = {}
         self.scratch_bytes = 0
+        # What a context sets aside when it is made, so that static loops and variables allocate nothing in a run.
+        self.slot_bytes: dict[int, int] = defaultdict(int)
+        self.variable_bytes: dict[str, int] = defaultdict(int)
+        self.swapped_slots: set[int] = set()
         self._cookbook, self._weights, self._label = cookbook, weights, label
+        self._loops = 0  # round the code that is being written
         self._constants: dict[Value, str] = {}
         self._variable_types: dict[str, tuple[int, str]] = {}
 
@@ -92,7 +98,7 @@ class Driver:
         def place_of(value: Value) -> Place:
             return Place(pointers[value] if value in pointers else self._constant(value), self._sizes(value))
 
-        for position, step in enumerate(plan.steps):
+        for position, step in enumerate(tracked(plan.steps, "packing weights", len(plan.steps))):
             node = step.node
             if isinstance(node.op, Branch | Repeat):
                 write = self._branch if isinstance(node.op, Branch) else self._repeat
@@ -193,6 +199,9 @@ class Driver:
             self._launch(kernel, pointers, anchor)
         names = list(dict.fromkeys(node.name for node in (anchor, *step.group.nodes) if node.name))
         notes = {key: note for key, note in step.recipe.notes.items() if not callable(note)}
+        sizes = [x.value.nbytes if x.value else x.size * item_size(x.dtype) for x in pointers if x.kind != "temporary"]
+        notes |= {"bytes": sum(sizes)} if dims.is_static(*sizes) else {}
+        notes |= {"in_loop": True} if self._loops else {}
         self.launches.append({"nodes": names, "op": anchor.op.name, "output": str(step.node.outputs[0]), **notes})
         self.launched.append(step.recipe.kernels)
         self._give_back(temporaries)
@@ -271,6 +280,9 @@ class Driver:
             in_slot([c.dim(dim) if all(map(c.is_bound, dims.symbols(dim))) else "0" for dim in value.shape])
             for value in node.outputs[count:]
         ]
+        self.swapped_slots.update(slot for _, slot in current + following)
+        for (_, slot), value in zip(current + stacks, node.outputs):
+            self.slot_bytes[slot] = max(self.slot_bytes[slot], int(value.nbytes) if value.is_static else 0)
         for (place, slot), initial, value in zip(current, inputs[2:], node.outputs):
             self._copy(self._into(place, slot, value.dtype)(initial.sizes), initial, value.dtype)
         destinations: list[Destination] = [lambda sizes: f"(&{go_on})"]
@@ -280,7 +292,9 @@ class Driver:
         ]
         with c.block(f"for (; {go_on} && ({trips} == -1 || {iteration} < {trips}); {iteration}++)"):
             arguments = [Place(f"((char *)&{iteration})", []), *(place for place, _ in current), *inputs[2 + count :]]
+            self._loops += 1
             self._graph(node.op.body, arguments, destinations)
+            self._loops -= 1
             for (old, old_slot), (new, new_slot) in zip(current, following):
                 c.line(f"swap_slots(slots + {old_slot}, slots + {new_slot});")
                 for variable, size in zip(old.sizes, new.sizes):
@@ -294,6 +308,7 @@ class Driver:
         with named(name, "variable"):
             known = self._variable_types.setdefault(name, (value.rank, value.dtype))
             require(known == (value.rank, value.dtype), f"is used as {value}, and with another rank or type")
+        self.variable_bytes[name] = max(self.variable_bytes[name], int(value.nbytes) if value.is_static else 0)
         return f"(variables + {self.variables.setdefault(name, len(self.variables))})"
 
     def _load_state(self, op: LoadState, value: Value) -> list[Place]:

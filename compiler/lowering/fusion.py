@@ -87,7 +87,7 @@ def _epilogue(
     chain: list[Node] = []
     waiting: list[tuple[int, Node]] = []
     length = 0
-    while latest not in in_memory and len(chain) < MOST_NODES:
+    while latest not in in_memory and len(chain) < MOST_NODES and len(readers[latest]) <= MOST_NODES:
         for reader in readers[latest]:
             if (reader.serial, reader) not in waiting:
                 heapq.heappush(waiting, (reader.serial, reader))

@@ -13,12 +13,13 @@ from tvm import tirx
 
 from opsetc.graph import Value
 from opsetc.graph.nodes import named
+from opsetc.lowering.variants import Variants, identity, values_of
+from opsetc.progress import tracked
 from opsetc.relay_ops.kernel import Code
 from opsetc.relay_ops.kernel.code import Kernel
-from opsetc.relay_ops.kernel.tensor import is_small_constant
 from opsetc.schedules import Group, Options, Site, find_schedule
 from opsetc.schedules.bands import bands
-from opsetc.schedules.layer import may_skip_zeros
+from opsetc.schedules.neon import NeonDialect
 from opsetc.targets import Cpu, usable_cores
 
 KERNELS_A_MODULE = 8
@@ -37,29 +38,27 @@ class Cookbook:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._recipes: dict[Hashable, Recipe] = {}
+        self._variants = Variants()
 
     def look_up(self, group: Group) -> tuple[Recipe, dict[Value, Value]]:
         """The recipe for `group`, and which of the group's values stands for each of the recipe's."""
-        values = list(dict.fromkeys(x for node in group.nodes for x in (*node.inputs, *node.outputs)))
-        number = {value: i for i, value in enumerate(values)}
-        wiring = tuple((node.op, node is group.anchor, *(number[x] for x in node.inputs)) for node in group.nodes)
-        key = (wiring, may_skip_zeros(group.anchor), *map(_what_kernels_see, values))
+        values, group = values_of(group), self._variants.generalised(group)
+        key = identity(group)
         if key not in self._recipes:
-            found = find_schedule(group.anchor)
-            assert found
-            with named(group.anchor.name, group.anchor.op.name), Code.writing() as code:
-                site = Site(group, code, self.options)
-                if not all(value.size == 0 for value in group.outputs):
-                    (bands if group.stages else found.write)(site)
-            self._recipes[key] = Recipe(code.kernels, values, site.notes)
+            with named(group.anchor.name, group.anchor.op.name):
+                site = self._write(group)
+            self._recipes[key] = Recipe(site.code.kernels, values_of(group), site.notes)
         recipe = self._recipes[key]
         return recipe, dict(zip(recipe.values, values))
 
-
-def _what_kernels_see(value: Value) -> Hashable:
-    if is_small_constant(value):
-        return value.type, value.array().tobytes()
-    return value.type, value.foldable, None if value.symbolic is None else tuple(value.symbolic.flat)
+    def _write(self, group: Group) -> Site:
+        found, is_empty = find_schedule(group.anchor), all(value.size == 0 for value in group.outputs)
+        assert found
+        with Code.writing(NeonDialect() if self.options.cpu.architecture == "aarch64" else None) as code:
+            site = Site(group, code, self.options)
+            if not is_empty:
+                (bands if group.stages else found.write)(site)
+        return site
 
 
 def generate_code(functions: dict[str, Any], cpu: Cpu) -> Any:
@@ -84,4 +83,5 @@ def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path) -> list[Pat
         return path
 
     with ThreadPoolExecutor(usable_cores()) as pool:
-        return list(pool.map(write, range(0, len(items), KERNELS_A_MODULE)))
+        firsts = range(0, len(items), KERNELS_A_MODULE)
+        return list(tracked(pool.map(write, firsts), "generating code", len(firsts)))

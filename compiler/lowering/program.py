@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from opsetc.graph import Graph
@@ -11,15 +12,6 @@ from opsetc.lowering.kernels import Cookbook, generate_code, write_objects
 from opsetc.lowering.memory import Weights
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.schedules import Options
-
-_RUN = """
-static int run{label}(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tensor *outputs, char *arena,
-               opsetc_slot *slots, opsetc_variable *variables) {{
-  char *weights = opsetc_weights_address;
-{body}
-  return 0;
-}}
-"""
 
 
 class Program:
@@ -36,10 +28,15 @@ class Program:
         self.options = options
         self.driver = driver = Driver(Cookbook(options), weights, label)
         driver.write_model(graph, input_names)
-        self.objects = write_objects({name: x.function for x, name in driver.kernels.items()}, options.cpu, folder)
+        self._folder = folder
         self.backend: Sequence[str] = ("0", "0")  # the last fields of an `opsetc_model`
         entry_points = "".join(_entry_point(kernel, name) for kernel, name in driver.kernels.items())
-        self.source = entry_points + _RUN.format(label=label, body="\n".join(driver.c.lines))
+        self.source = entry_points + driver.c.source(f"run{label}")
+
+    @cached_property
+    def objects(self) -> list[Path]:
+        functions = {name: kernel.function for kernel, name in self.driver.kernels.items()}
+        return write_objects(functions, self.options.cpu, self._folder)
 
     def tir(self, step: int) -> str:
         """The kernels behind that entry of `driver.launches`, as TVMScript."""

@@ -60,9 +60,8 @@ class Variable(Expr):
 
 
 class Code:
-    dialect = Dialect()
-
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect | None = None) -> None:
+        self.dialect = dialect or Dialect()
         self.kernels: list[Kernel] = []
         self._storages: dict[Any, Storage] = {}  # by TIR buffer
         self._operands: dict[Value, Tensor] = {}

@@ -5,9 +5,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opsetc.dtypes import FLOATS, storage_type
+
+if TYPE_CHECKING:
+    from opsetc.relay_ops.kernel.expr import Expr
 
 
 class _LazyModule:
@@ -71,6 +74,10 @@ class Dialect:
 
     def libm(self, name: str, dtype: str, operands: Sequence[Any]) -> Any:
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
+
+    def native(self, operation: str, a: Expr, b: Expr) -> Expr | None:
+        """The target's own instruction for Max, Min, HighMultiply, ShiftTiesUp or ShiftTiesAway, if it has one."""
+        return None
 
     def address(self, element: Any) -> Any:
         return tirx.address_of(element)

@@ -288,6 +288,8 @@ def _extreme(node: str, a: Scalar, b: Scalar) -> Expr:
     x, y = unify(a, b)
     if x.dtype == "bool":
         return x | y if node == "Max" else x & y
+    if (native := dialect.get().native(node, x, y)) is not None:
+        return native
     if not x.is_float or _is_number(a):
         return _binary(node, x, y)
     return let(x, lambda x: let(y, lambda y: select(x != x, x, _binary(node, x, y))))

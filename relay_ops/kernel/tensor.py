@@ -96,9 +96,7 @@ class Tensor(Operand):
         position = lift(self.origin + offset).astype("int64")
         tir = tirx.BufferLoad(self.storage.buffer, [adjacent(position, lanes)])
         loaded = Expr(tir, dialect.get().in_memory(self.dtype), lanes, [position], risky=True)
-        return loaded.astype(
-            storage_type(self.dtype)
-        )
+        return loaded.astype(storage_type(self.dtype))
 
     def store(self, offset: Int, value: Any) -> None:
         stored = lift(value, self.dtype)

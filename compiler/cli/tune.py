@@ -1,14 +1,13 @@
 """`opsetc tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import opsetc
 from opsetc.cli.arguments import (
     Inputs,
-    ModelPath,
     Precision,
     PrecisionOption,
     Shapes,
@@ -17,10 +16,13 @@ from opsetc.cli.arguments import (
     parse_shapes,
     shape_option,
 )
+from opsetc.tuning.rpc_services import DEFAULT_KEY
 
 
 def command(
-    model: ModelPath,
+    model: Annotated[
+        Path | None, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite or .circle file; none for --import.")
+    ] = None,
     records: Annotated[
         Path | None, typer.Option("--records", "-o", help="By default, the model's name with .jsonl.")
     ] = None,
@@ -33,13 +35,39 @@ def command(
     input: Inputs = None,
     precision: PrecisionOption = Precision.f32,
     threads: Threads = None,
+    rpc: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Measure on this tracker's devices.")] = None,
+    key: Annotated[str, typer.Option(help="With --rpc, which of the tracker's devices.")] = DEFAULT_KEY,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write candidates for a device to measure by itself.")
+    ] = None,
+    candidates: Annotated[int, typer.Option(min=1, help="With --export, the most libraries to write.")] = 24,
+    megabytes: Annotated[int, typer.Option(min=1, help="With --export, the most that they may take.")] = 1000,
+    results: Annotated[
+        Path | None, typer.Option("--import", metavar="FOLDER", help="Turn an export's results into records.")
+    ] = None,
 ) -> None:
-    """Search for faster kernels on this machine, and keep them in a file of records for `compile`."""
+    """Search for faster kernels, here or on other machines, and keep them in a file of records for `compile`."""
+    if sum(x is not None for x in (rpc, export, results)) > 1:
+        raise typer.BadParameter("give only one of --rpc, --export and --import")
+    if rpc is None and key != DEFAULT_KEY:
+        raise typer.BadParameter("--key needs --rpc")
+    if model is None and results is None:
+        raise typer.BadParameter("give a MODEL to tune, or --import")
     from opsetc.cli import arrays, timing
+    from opsetc.tuning.export import export_tuning
+    from opsetc.tuning.results import import_tuning
 
-    usual, graph = parse_shapes(typical, are_numbers=True), opsetc.read(model, parse_shapes(shape))
-    feeds = arrays.read_inputs(input, graph.inputs) if input else None
-    report = opsetc.tune(graph, minutes, records, threads, target, None, precision.value, usual, feeds)
-    if report.layers:
+    if results is not None:
+        report = import_tuning(results, records)
+    else:
+        assert model is not None
+        usual, graph = parse_shapes(typical, are_numbers=True), opsetc.read(model, parse_shapes(shape))
+        feeds = arrays.read_inputs(input, graph.inputs) if input else None
+        common: dict[str, Any] = {"target": target, "threads": threads, "precision": precision.value}
+        common |= {"minutes": minutes, "records": records, "typical": usual, "inputs": feeds}
+        if export is not None:
+            return print(export_tuning(graph, export, candidates=candidates, megabytes=megabytes, **common).summary)
+        report = opsetc.tune(graph, rpc=rpc, key=key, **common)
+    if report.layers and report.after:
         timing.console().print(report.table())
     print(report.summary)

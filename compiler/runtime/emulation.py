@@ -15,7 +15,7 @@ from typing import IO
 from opsetc.dtypes import Array
 from opsetc.errors import Error, LibraryError, file_errors
 from opsetc.runtime.library import Library, architecture_of
-from opsetc.runtime.runner import Replies, feed_request, reset_request, run_request, runner_program
+from opsetc.runtime.runner import Replies, feed_request, memory_file, reset_request, run_request, runner_program
 from opsetc.runtime.signature import TensorInfo
 
 # By architecture: Debian's name for it, and its dynamic loader.
@@ -73,11 +73,10 @@ class _Process:
     def __init__(self, library: Library, threads: int) -> None:
         architecture = architecture_of(library.description)
         command, self._owner = emulator(architecture), os.getpid()
-        with file_errors(command[0], "run"), open(os.memfd_create("runner"), "wb") as program:
-            program.write(runner_program(architecture))
-            program.flush()
+        with file_errors(command[0], "run"), memory_file() as program:
+            program.write_bytes(runner_program(architecture))
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            command += [f"/proc/self/fd/{program.fileno()}", library.description["name"], str(threads)]
+            command += [str(program), library.description["name"], str(threads), "0"]
             # With no buffers, a forked child has nothing to flush into its parent's runner.
             process = subprocess.Popen(
                 [*command, library.copy],
@@ -85,7 +84,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                pass_fds=(program.fileno(), library.descriptor),
+                pass_fds=(int(program.name), library.descriptor),
                 start_new_session=True,  # Ctrl-C at a prompt must not cost the state
             )
         self._end = weakref.finalize(self, _end, process, self._log, self._owner)

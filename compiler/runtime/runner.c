@@ -1,7 +1,8 @@
 /* Runs compiled libraries where Python cannot: under qemu, and on a device that is being tuned for.
 
-     runner PREFIX THREADS LIBRARY... < requests > replies
+     runner PREFIX THREADS SECONDS LIBRARY... < requests > replies
 
+   After SECONDS, unless that is 0, SIGALRM ends it. It exits with 1 if any request failed.
    Numbers are little-endian int64, or double where said. A reply starts with 0, or with an error code and a text (its
    length, then its bytes). Starting up gives the first reply. No request depends on a reply, so they may come from a
    file. A `layout` is a type code, the bits of an element, the rank and the sizes. runner.py is the other side.
@@ -20,6 +21,7 @@
 #include <math.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,7 +32,8 @@
 #include "tensor.h"
 
 enum { FEED = 1, RUN, RESET, PROFILE, COMPARE };
-enum { CANNOT_START = 100 };
+enum { FIRST_LIBRARY = 4 }; /* among the arguments */
+enum { FIRST_UNUSABLE = 100, LATER_UNUSABLE }; /* error codes for a library that cannot start */
 
 typedef struct {
   void *context;
@@ -43,11 +46,14 @@ typedef struct {
 static FILE *replies;
 static opsetc_tensor *inputs;
 static int64_t input_count;
+static int unusable = FIRST_UNUSABLE, has_failed;
 
 static void put(const void *data, size_t bytes) { fwrite(data, 1, bytes, replies); }
 static void put_number(int64_t number) { put(&number, sizeof number); }
 
 static void put_error(int code, const char *message) {
+  fprintf(stderr, "%s\n", message);
+  has_failed = 1;
   put_number(code);
   put_number(strlen(message));
   put(message, strlen(message));
@@ -66,7 +72,7 @@ static void *allocate(size_t bytes) {
 }
 
 static void take(void *data, size_t bytes) {
-  if (fread(data, 1, bytes, stdin) != bytes) _exit(0);
+  if (fread(data, 1, bytes, stdin) != bytes) _exit(has_failed);
 }
 
 static int64_t take_number(void) {
@@ -175,7 +181,9 @@ static void profile(library *l) {
 
 static void compare(library *l, const library *reference) {
   int64_t count = take_outputs(l), first = take_number();
-  if (put_status(l, l->run(l->context, inputs, l->outputs))) return;
+  int code = l->run(l->context, inputs, l->outputs);
+  if (code) give_up(code, l->error(l->context)); /* its outputs may be what later requests compare with */
+  put_number(0);
   for (int64_t i = first; i < count; i++) {
     const float *got = l->outputs[i].data, *want = reference->outputs[i].data;
     int64_t bytes = bytes_of(&l->outputs[i]);
@@ -192,18 +200,18 @@ static void compare(library *l, const library *reference) {
 static void *symbol(void *handle, const char *prefix, const char *name) {
   char *full = allocate(strlen(prefix) + strlen(name) + 1);
   void *address = dlsym(handle, strcat(strcpy(full, prefix), name));
-  if (!address) give_up(CANNOT_START, dlerror());
+  if (!address) give_up(unusable, dlerror());
   free(full);
   return address;
 }
 
 static library open_library(const char *path, const char *prefix, int threads) {
   void *handle = dlopen(path, RTLD_NOW);
-  if (!handle) give_up(CANNOT_START, dlerror());
+  if (!handle) give_up(unusable, dlerror());
   void *(*create)(int) = symbol(handle, prefix, "_create");
   library l = {create(threads), symbol(handle, prefix, "_run"), symbol(handle, prefix, "_error"),
                symbol(handle, prefix, "_reset"), symbol(handle, prefix, "_profile")};
-  if (!l.context) give_up(CANNOT_START, l.error(NULL));
+  if (!l.context) give_up(unusable, l.error(NULL));
   return l;
 }
 
@@ -214,12 +222,15 @@ static void *watch_reader(void *unused) {
 }
 
 int main(int count, char **arguments) {
-  if (count < 4) return fputs("usage: runner PREFIX THREADS LIBRARY... < requests > replies\n", stderr), 2;
+  if (count <= FIRST_LIBRARY) return fputs("usage: runner PREFIX THREADS SECONDS LIBRARY... < requests > replies\n", stderr), 2;
+  signal(SIGALRM, SIG_DFL);
+  alarm(atoi(arguments[3]));
   replies = fdopen(dup(1), "w");
   dup2(2, 1); /* a GPU's driver may print */
   pthread_create(&(pthread_t){0}, NULL, watch_reader, NULL);
   library *libraries = allocate(count * sizeof *libraries);
-  for (int i = 3; i < count; i++) libraries[i - 3] = open_library(arguments[i], arguments[1], atoi(arguments[2]));
+  for (int i = FIRST_LIBRARY; i < count; i++, unusable = LATER_UNUSABLE)
+    libraries[i - FIRST_LIBRARY] = open_library(arguments[i], arguments[1], atoi(arguments[2]));
   put_number(0);
   while (!fflush(replies) && !ferror(replies)) {
     int64_t request = take_number();
@@ -228,7 +239,7 @@ int main(int count, char **arguments) {
       continue;
     }
     int64_t index = take_number();
-    if (request < FEED || request > COMPARE || index < 0 || index >= count - 3)
+    if (request < FEED || request > COMPARE || index < 0 || index >= count - FIRST_LIBRARY)
       give_up(OPSETC_BAD_ARGUMENT, "the requests are damaged");
     library *l = &libraries[index];
     if (request == RUN) run(l);

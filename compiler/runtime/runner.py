@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -18,19 +20,31 @@ from opsetc.errors import file_errors
 from opsetc.runtime.library import run_error
 
 _FEED, _RUN, _RESET, _PROFILE, _COMPARE = range(1, 6)
+FIRST_UNUSABLE = struct.pack("<q", 100)  # how the replies start if the first library cannot
 _BASELINES = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
 
 
 @cache
 def runner_program(architecture: str) -> bytes:
+    return compiled(str(files("opsetc.runtime") / "runner.c"), architecture)
+
+
+def compiled(source: str, architecture: str, *options: str) -> bytes:
+    """What one C file gives, for any CPU of the architecture."""
     from opsetc.targets import resolve_target
     from opsetc.targets.linker import run_compiler
 
-    source = str(files("opsetc.runtime") / "runner.c")
     with file_errors(tempfile.gettempdir(), "write temporary files"), tempfile.TemporaryDirectory() as folder:
-        arguments = ["-O2", "-s", source, "-ldl", "-lm", "-lpthread", "-o", "runner"]
+        arguments = ["-O2", "-s", *options, source, "-ldl", "-lm", "-lpthread", "-o", "result"]
         run_compiler(resolve_target(_BASELINES[architecture]), arguments, Path(folder))
-        return Path(folder, "runner").read_bytes()
+        return Path(folder, "result").read_bytes()
+
+
+@contextmanager
+def memory_file() -> Iterator[Path]:
+    """A file that no disk holds. Its name is its descriptor, and its path serves a child that is given that."""
+    with open(os.memfd_create("opsetc"), "rb") as file:
+        yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def feed_request(index: int, array: Array) -> bytes:
@@ -63,7 +77,7 @@ class Replies:
     def check(self) -> None:
         """Read the start of a reply, and raise the error that it may be."""
         if code := self._number():
-            raise run_error(code, self.array([self._number()], "uint8").tobytes())
+            raise run_error(code, self.array([max(self._number(), 0)], "uint8").tobytes())
 
     def output(self, dtype: np.dtype[Any]) -> Array:
         return self.array(self.array([self._number()], "int64").tolist(), dtype)

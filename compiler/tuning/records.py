@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from opsetc.errors import Error, file_errors
 from opsetc.files import StrPath
@@ -19,6 +19,14 @@ _LINE_START = '{"version":'
 
 Kind = Literal["trial", "choice"]
 Setting = dict[str, Any]  # a template's parameters by name, with its `algorithm`
+
+
+class Conditions(NamedTuple):
+    """Those under which a record holds."""
+
+    target: str
+    threads: int
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,14 @@ def append_records(path: StrPath, records: Iterable[Record]) -> None:
         file.write(b"\n" * (is_mid_line and bool(lines)) + lines.encode())
 
 
-def chosen_settings(records: Sequence[Record], options: Options) -> dict[str, Setting]:
+def open_records(path: Path) -> list[Record]:
+    """The records of a file that is about to be added to. It is made if need be."""
+    known = read_records(path) if path.exists() else []
+    append_records(path, [])
+    return known
+
+
+def chosen_settings(records: Sequence[Record], options: Options | Conditions) -> dict[str, Setting]:
     """The latest choice for each workload, from the nearest number of threads that has one."""
     relevant = [x for x in records if (x.kind, x.target, x.precision) == ("choice", options.target, options.precision)]
     return {x.workload: x.parameters for x in sorted(relevant, key=lambda x: -abs(x.threads - options.threads))}

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from opsetc.dtypes import Array
 from opsetc.tuning.records import Setting
 from opsetc.tuning.workloads import Workload
 
@@ -39,8 +40,19 @@ class Search:
             [[hash(tuple(map(x.get, feature))) for feature in features] for x in workload.candidates]
         )
 
+    @property
+    def best(self) -> int:
+        return next(iter(self.ranking()), 0)
+
+    @property
+    def is_exhausted(self) -> bool:
+        return len(self.tried) == len(self._prior)
+
+    def position_of(self, setting: Setting) -> int | None:
+        return self._positions.get(_identity(setting))
+
     def observe(self, setting: Setting, seconds: float | None) -> None:
-        if (position := self._positions.get(_identity(setting))) is not None:
+        if (position := self.position_of(setting)) is not None:
             self.tried.add(position)
             if seconds:
                 self.seconds[position].append(seconds)
@@ -53,20 +65,26 @@ class Search:
         return sorted(self.seconds, key=self.time_of)
 
     def propose(self) -> int | None:
-        if len(self.tried) == len(self._prior):
+        """Candidates that still await their results count as explored, so that a batch spreads out."""
+        if self.is_exhausted:
             return None
         scores = self._prior.copy()
         if known := list(self.seconds):
             errors = np.array([math.log(self.time_of(i)) for i in known]) - self._prior[known]
-            shared = (self._features[:, None] == self._features[known]).mean(-1)
-            covariance = MODEL_ERROR**2 * (shared + shared**4) / 2
-            weights = np.linalg.solve(covariance[known] + NOISE**2 * np.eye(len(known)), covariance.T).T
-            doubt = np.sqrt(np.maximum(MODEL_ERROR**2 - (weights * covariance).sum(1), 0))
-            scores += weights @ (errors - errors.mean()) - OPTIMISM * doubt
+            scores += self._regression(known)[0] @ (errors - errors.mean())
+        if self.tried:
+            scores -= OPTIMISM * self._regression(list(self.tried))[1]
         scores[list(self.tried)] = np.inf
         position = int(scores.argmin())
         self.tried.add(position)
         return position
+
+    def _regression(self, known: list[int]) -> tuple[Array, Array]:
+        """For each candidate, the weights of the `known` ones in its error, and the deviation that they leave."""
+        shared = (self._features[:, None] == self._features[known]).mean(-1)
+        covariance = MODEL_ERROR**2 * (shared + shared**4) / 2
+        weights = np.linalg.solve(covariance[known] + NOISE**2 * np.eye(len(known)), covariance.T).T
+        return weights, np.sqrt(np.maximum(MODEL_ERROR**2 - (weights * covariance).sum(1), 0))
 
 
 def _identity(setting: Setting) -> str:

@@ -19,11 +19,11 @@ class Workload:
     candidates: list[Setting]  # the cost model's choice first
     estimates: list[float]
     nodes: list[str]  # the model's layers that have this workload
-    witness: Value  # a value of the main graph that goes wrong if the first of those layers does
 
 
-def find_workloads(graph: Graph, options: Options) -> list[Workload]:
-    """In the order in which they first run."""
+def find_workloads(graph: Graph, options: Options) -> tuple[list[Workload], dict[str, Value]]:
+    """In the order of the run, and for each a value of the main graph that goes wrong if its first layer does."""
+    witnesses = {}
     found: dict[str, Workload] = {}
     cookbook = Cookbook(options)
     for group, witness in _groups(graph, options):
@@ -36,10 +36,11 @@ def find_workloads(graph: Graph, options: Options) -> list[Workload]:
         notes = cookbook.look_up(group)[0].notes
         if (key := notes.get("workload")) and key not in found:
             settings, estimates = zip(*notes["candidates"]())
-            found[key] = Workload(key, notes["flops"], list(settings), list(estimates), [], witness)
+            found[key] = Workload(key, notes["flops"], list(settings), list(estimates), [])
+            witnesses[key] = witness
         if key:
             found[key].nodes.append(group.anchor.name)
-    return list(found.values())
+    return list(found.values()), witnesses
 
 
 def _groups(graph: Graph, options: Options) -> Iterator[tuple[Group, Value]]:

@@ -1,0 +1,43 @@
+"""What tuning starts from, whether the candidates are then measured or exported."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from opsetc.errors import Error, file_errors, located
+from opsetc.files import StrPath
+from opsetc.graph.model import Model
+from opsetc.passes import optimise
+from opsetc.runtime.signature import Feeds, in_order, sample_inputs
+from opsetc.schedules import Options
+from opsetc.tuning.ledger import Ledger
+from opsetc.tuning.records import Conditions
+from opsetc.tuning.trials import Bench
+from opsetc.tuning.workloads import find_workloads
+
+
+def budget_seconds(minutes: float) -> float:
+    if not (isinstance(minutes, int | float) and 0 <= minutes < 1e6):
+        raise Error(f"the minutes must be a number from 0 up, not {minutes!r}")
+    return 60 * minutes
+
+
+def records_path(records: StrPath | None, model: Model) -> Path:
+    return Path(records or f"{model.path.stem if model.path else 'model'}.jsonl")
+
+
+@contextmanager
+def prepared(
+    model: Model, options: Options, records: Path, typical: Mapping[str, Sequence[int]] | None, inputs: Feeds | None
+) -> Iterator[tuple[Bench, Ledger]]:
+    with file_errors("the temporary folder", "write"):
+        temporary = tempfile.TemporaryDirectory(prefix="opsetc-", ignore_cleanup_errors=True)
+    with temporary as folder, located(model.path):
+        arrays = in_order(model.inputs, sample_inputs(model.inputs, typical) if inputs is None else inputs)
+        graph = optimise(model.graph)
+        workloads, witnesses = find_workloads(graph, options)
+        ledger = Ledger(workloads, Conditions(options.target, options.threads, options.precision), records)
+        yield Bench(graph, witnesses, options, arrays, Path(folder)), ledger

@@ -26,8 +26,10 @@ class Builder:
 
 
 class Onnx(Builder):
-    def __init__(self):
+    def __init__(self, data_file=None):
+        """With `data_file`, the weights go there as external data."""
         super().__init__()
+        self.data_file = data_file
         self.nodes, self.stored, self.numbers = [], [], itertools.count()
 
     def parameter(self, name, shape):
@@ -40,8 +42,18 @@ class Onnx(Builder):
         return self.nodes[-1].output[0]
 
     def constant(self, array):
-        self.stored.append(numpy_helper.from_array(np.asarray(array), f"c{next(self.numbers)}"))
-        return self.stored[-1].name
+        array, name = np.asarray(array), f"c{next(self.numbers)}"
+        if self.data_file is None or array.ndim < 2:
+            self.stored.append(numpy_helper.from_array(array, name))
+            return name
+        tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+        tensor.data_location = TensorProto.EXTERNAL
+        with self.data_file.open("ab") as file:
+            for key, value in {"location": self.data_file.name, "offset": file.tell(), "length": array.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(value))
+            array.tofile(file)
+        self.stored.append(tensor)
+        return name
 
     def branch(self, condition, x, then, otherwise):
         outer, bodies = self.nodes, []
@@ -62,6 +74,7 @@ class Onnx(Builder):
 
 FACTORIES = {
     "Add": ops.add,
+    "Cast": lambda x, to: ops.convert(x, helper.tensor_dtype_to_np_dtype(to)),
     "Concat": lambda *parts, axis: ops.concat(list(parts), axis),
     "Conv": lambda x, weights, pads: ops.convolution(x, weights, [1, 1], pads[:2], pads[2:], [1, 1]),
     "Gather": lambda x, indices: ops.gather(x, indices, 0),
@@ -232,7 +245,30 @@ GRAPHS = {
 }
 
 
-def build(name, nodes, builder=Onnx):
-    """A model of about that many nodes, and inputs for it."""
+# These have few nodes, and their size is the megabytes of their weights.
+
+
+def many_layers(g, megabytes):
+    x, width = g.input(2, 1024), 1024
+    for _ in range(megabytes // 4):
+        x = g("Relu", g("Add", g("MatMul", x, g.noise(width, width, scale=0.02)), g.noise(width)))
+    return [x]
+
+
+def one_layer(g, megabytes):
+    return [g("MatMul", g("Relu", g.input(2, 1024)), g.noise(1024, megabytes * 256 + 1))]
+
+
+def one_table(g, megabytes):
+    rows = megabytes * 256
+    positions = g("Mul", g("Max", g("Min", g.input(64), np.float32(1)), np.float32(0)), np.float32(rows - 1))
+    return [g("Gather", g.noise(rows, 1024), g("Cast", positions, to=TensorProto.INT64))]
+
+
+HEAVY_GRAPHS = {build.__name__: build for build in (many_layers, one_layer, one_table)}
+
+
+def build(name, size, builder=Onnx):
+    """A model of about that size, and inputs for it."""
     g = builder()
-    return g.model(GRAPHS[name](g, nodes)), g.feeds
+    return g.model((GRAPHS | HEAVY_GRAPHS)[name](g, size)), g.feeds

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opsetc.relax import to_relax
     from opsetc.runtime.module import Module, load
     from opsetc.tuning.tuner import tune
+    from opsetc.verification import verify
 
 # Imported on first use: loading a library needs only NumPy, and reading a model does not need TVM.
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "to_relax": "relax",
     "tune": "tuning.tuner",
     "Type": "opsets.element_types",
+    "verify": "verification",
 }
 _MODULES = ("nnapi", "onnx_backend", "testing", *ALIASES)
 
@@ -65,6 +67,7 @@ __all__ = [
     "read",
     "to_relax",
     "tune",
+    "verify",
 ]
 
 IMPORTED_AT_NS = time.time_ns()  # a source file that is newer may differ from the code that runs

@@ -9,6 +9,7 @@ import numpy as np
 from opsetc.dtypes import Array
 from opsetc.errors import InputError, located
 from opsetc.graph import Dim, dims
+from opsetc.graph.model import Model
 from opsetc.importers import ModelSource, read
 from opsetc.runtime.signature import Feeds, in_order
 
@@ -20,12 +21,17 @@ def interpret(model: ModelSource, inputs: Feeds = (), outputs: Iterable[str] | N
     """
     model = read(model, outputs=outputs)
     with located(model.path):
-        arrays = in_order(model.inputs, inputs)
-        sizes: dict[Dim, int] = {}
-        for value, array in zip(model.graph.parameters, arrays):
-            for axis, (dim, size) in enumerate(zip(value.shape, array.shape)):
-                low, high = dims.bounds(dim)
-                if sizes.setdefault(dim, size) != size or not low <= size <= high:
-                    expected = sizes[dim] if sizes[dim] != size else f"from {low} to {high}"
-                    raise InputError(f"axis {axis} of input {value.name!r} ({dim}) must be {expected}, but is {size}")
-        return dict(zip(model.output_names, map(np.array, model.graph.evaluate(arrays))))
+        return dict(zip(model.output_names, map(np.array, model.graph.evaluate(checked_inputs(model, inputs)))))
+
+
+def checked_inputs(model: Model, inputs: Feeds) -> list[Array]:
+    """The arrays in order, if their types fit and their open sizes are in range and agree."""
+    arrays = in_order(model.inputs, inputs)
+    sizes: dict[Dim, int] = {}
+    for value, array in zip(model.graph.parameters, arrays):
+        for axis, (dim, size) in enumerate(zip(value.shape, array.shape)):
+            low, high = dims.bounds(dim)
+            if sizes.setdefault(dim, size) != size or not low <= size <= high:
+                expected = sizes[dim] if sizes[dim] != size else f"from {low} to {high}"
+                raise InputError(f"axis {axis} of input {value.name!r} ({dim}) must be {expected}, but is {size}")
+    return arrays

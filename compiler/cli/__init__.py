@@ -1,12 +1,15 @@
 """The `opsetc` command. Each command imports what it needs when it runs, which keeps the others quick to start."""
 
+import atexit
+import gc
+import io
 import logging
 import sys
 
 import typer
 
 import opsetc
-from opsetc.cli import bench, compile, convert, inspect, run, tune
+from opsetc.cli import bench, compile, convert, inspect, run, tune, verify
 
 app = typer.Typer(
     help="Compile neural networks into small standalone libraries.",
@@ -15,11 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (compile, run, bench, tune, inspect, convert):
+for module in (compile, run, bench, tune, inspect, verify, convert):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # importing TVM makes objects that all stay alive
+    atexit.register(gc.freeze)  # the last collection would only walk them again
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not be able to spell a model's names
     logger = logging.getLogger("opsetc")
     logger.addHandler(logging.StreamHandler(sys.stdout))
     logger.setLevel(logging.INFO)

@@ -1,0 +1,57 @@
+"""`opsetc verify`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import opsetc
+from opsetc.cli.arguments import Inputs, ModelPath, OutputTensors, Precision, Records, Shapes, Threads, parse_shapes
+
+
+class Reference(StrEnum):
+    auto = "auto"
+    interpreter = "interpreter"
+    onnxruntime = "onnxruntime"
+
+
+def command(
+    model: ModelPath,
+    arrays: Annotated[list[str] | None, typer.Argument(metavar="[INPUT]...", help="The same as --input.")] = None,
+    input: Inputs = None,
+    reference: Annotated[
+        Reference, typer.Option(help="auto takes ONNX Runtime if it is installed and can run the model.")
+    ] = Reference.auto,
+    library: Annotated[Path | None, typer.Option(help="Check this library of the model, not a new build.")] = None,
+    target: Annotated[str | None, typer.Option(help="As for compile. By default the library's, or host.")] = None,
+    shape: Shapes = None,
+    precision: Annotated[Precision | None, typer.Option(help="By default the library's, or f32.")] = None,
+    records: Records = None,
+    threads: Threads = None,
+    output_tensor: OutputTensors = None,
+    every_tensor: Annotated[
+        bool, typer.Option("--every-tensor", help="Compare the inner tensors even if the outputs agree.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, help="For made-up inputs.")] = 0,
+) -> None:
+    """Compare compiled code with a reference, and name the first node that departs."""
+    from opsetc.cli.arrays import read_inputs
+
+    shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
+    result = opsetc.verify(
+        model,
+        read_inputs(files, opsetc.read(model, shapes).inputs) if files else None,
+        target=target,
+        shapes=shapes,
+        precision=precision.value if precision else None,
+        records=records,
+        threads=threads,
+        outputs=output_tensor,
+        reference=reference.value,
+        library=library,
+        every_tensor=every_tensor,
+        seed=seed,
+    )
+    print(result)
+    raise typer.Exit(0 if result else 1)

@@ -1,0 +1,165 @@
+"""`opsetc.verify`: comparing compiled code with a reference, and finding the node at which it departs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from opsetc.compilation import compile
+from opsetc.dtypes import FLOATS
+from opsetc.errors import Error, InputError, located
+from opsetc.files import StrPath
+from opsetc.graph.model import Model, Shapes
+from opsetc.importers import IMPORTERS, ModelSource, read
+from opsetc.progress import report, shown
+from opsetc.runtime.module import Module, load
+from opsetc.runtime.signature import Feeds
+from opsetc.schedules.options import Precision
+from opsetc.verification.findings import Departure, Verdict, Verification
+from opsetc.verification.inputs import candidate_inputs
+from opsetc.verification.judgement import Judge
+from opsetc.verification.references import Interpreter, OnnxRuntime, Runs
+from opsetc.verification.search import Search
+
+__all__ = ["Departure", "Verdict", "Verification", "verify"]
+
+Reference = Literal["auto", "interpreter", "onnxruntime"]
+
+
+def verify(
+    model: ModelSource,
+    inputs: Feeds | None = None,
+    *,
+    target: str | None = None,
+    shapes: Shapes | None = None,
+    precision: Precision | None = None,
+    records: StrPath | None = None,
+    threads: int | None = None,
+    outputs: Iterable[str] | None = None,
+    reference: Reference = "auto",
+    library: StrPath | Module | None = None,
+    every_tensor: bool = False,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Verification:
+    """Compile a model, and compare it with a reference on `inputs`, or on inputs made up from `seed`.
+
+    The result is true if they agree, and otherwise names the first node that departs. `reference` is by default ONNX
+    Runtime if it can run the model, and otherwise the interpreter. `library` is checked in place of a new build, and
+    gives the defaults for the target and the precision. `every_tensor` compares inner tensors even if the outputs
+    agree. The other options are those of `compile`.
+    """
+    with shown("verifying", progress):
+        report("reading the model")
+        source, given = model, load(library, threads) if isinstance(library, str | PathLike) else library
+        model = _as_in(given, source, outputs) if given else read(source, shapes, outputs)
+        defaults = given.description if given else {"target": "host", "precision": "f32", "threads": None}
+        precision = precision or defaults["precision"]
+        build = partial(
+            compile,
+            target=target or defaults["target"],
+            precision=precision,
+            records=records,
+            threads=threads or defaults["threads"],
+        )
+        with located(model.path):
+            notes: list[str] = []
+            candidates = [inputs] if inputs is not None else _made_up(model, shapes if given else None, seed, notes)
+            expected = _run_reference(_references(reference, source, model), candidates, inputs is None, notes)
+            judge = Judge(expected, precision)
+
+            def run(module: Module) -> Runs:
+                module.reset()
+                return [module.run(expected.arrays) for _ in range(expected.runs)]
+
+            def judged(module: Module) -> dict[str, Verdict]:
+                """For each output, the first run in which it departs, or else the last."""
+                got = [{name: arrays[name] for name in model.output_names} for arrays in run(module)]
+                verdicts: dict[str, Verdict] = {}
+                for verdict in judge.verdicts(got, expected.outputs):
+                    if verdict.tensor not in verdicts or not verdicts[verdict.tensor].departs:
+                        verdicts[verdict.tensor] = verdict
+                return verdicts
+
+            module = given or build(model)
+            verdicts = judged(module)
+            known = _earliest(verdicts)
+            if given and known and not (known := _earliest(judged(build(model)))):
+                notes.append(
+                    "a new build agrees, so the library comes from another model, other records or another opsetc"
+                )
+            search = Search(expected, judge, lambda part: run(build(part)))
+            departure = search.first_departure(known) if known or every_tensor else None
+        notes += _weak_outputs(expected)
+        return Verification(module.description["target"], expected.title, verdicts, departure, tuple(notes))
+
+
+def _as_in(library: Module, source: ModelSource, outputs: Iterable[str] | None) -> Model:
+    """The model with the library's input shapes and outputs."""
+    offered = [info.name for info in library.outputs]
+    model = read(source, {info.name: info.shape for info in library.inputs}, offered).with_outputs(outputs)
+    with located(model.path):
+        if [(x.name, x.dtype) for x in model.inputs] != [(x.name, x.dtype) for x in library.inputs]:
+            raise Error(f"the library takes {', '.join(map(str, library.inputs))}, which are not the model's inputs")
+        if absent := [name for name in model.output_names if name not in offered]:
+            raise Error(f"the library has no output {absent[0]!r}")
+    return model
+
+
+def _made_up(model: Model, shapes: Any, seed: int, notes: list[str]) -> list[Feeds]:
+    candidates: list[Feeds] = list(candidate_inputs(model, shapes or {}, seed))
+    made = [replace(info, shape=np.shape(array)) for info, array in zip(model.inputs, candidates[0])]
+    notes += [f"the inputs were made up: {', '.join(map(str, made))}"] if made else []
+    return candidates
+
+
+def _references(choice: Reference, source: ModelSource, model: Model) -> list[Callable[[Feeds], Interpreter]]:
+    """The references to try, in order. A `Model` may have been changed since it was read, so it has no ONNX form."""
+    if choice not in get_args(Reference):
+        raise Error(f"the reference must be one of {', '.join(map(repr, get_args(Reference)))}, not {choice!r}")
+    is_path = isinstance(source, str | PathLike)
+    is_onnx = IMPORTERS[Path(source).suffix.lower()] == "onnx" if is_path else not isinstance(source, Model)
+    is_installed = find_spec("onnxruntime") is not None
+    interpreter, onnxruntime = partial(Interpreter, model), partial(OnnxRuntime, model, source=source)
+    if choice != "onnxruntime":
+        return [onnxruntime, interpreter] if choice == "auto" and is_onnx and is_installed else [interpreter]
+    if not is_onnx:
+        raise Error("ONNX Runtime can be the reference only for an .onnx file or an onnx.ModelProto")
+    if not is_installed:
+        raise Error("ONNX Runtime is not installed: run `pip install onnxruntime`")
+    return [onnxruntime]
+
+
+def _run_reference(
+    references: list[Callable[[Feeds], Interpreter]], candidates: list[Feeds], are_made_up: bool, notes: list[str]
+) -> Interpreter:
+    """The first reference that can run the model, on the first inputs that it can run it on."""
+    report("running the reference")
+    failures: list[Error] = []
+    for reference in references:
+        notes += map(str, failures[-1:])
+        for inputs in candidates:
+            try:
+                return reference(inputs)
+            except Error as error:
+                failures.append(error)
+    if are_made_up:
+        raise InputError(f"the model does not run on made-up inputs; give inputs, or shapes: {failures[-1]}")
+    raise failures[-1]
+
+
+def _earliest(verdicts: dict[str, Verdict]) -> Verdict | None:
+    return min((x for x in verdicts.values() if x.departs), key=lambda verdict: verdict.run, default=None)
+
+
+def _weak_outputs(reference: Interpreter) -> Iterator[str]:
+    for name, array in reference.outputs[-1].items():
+        if not array.size or (array.dtype.name in FLOATS and not np.isfinite(array).any()):
+            yield f"output {name!r} has no finite values on these inputs, so it shows little"

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 
+from opsetc import limits
 from opsetc.dtypes import Array
 from opsetc.errors import ModelError
 from opsetc.graph import dims
@@ -26,7 +27,7 @@ class Graph:
     @classmethod
     def trace(cls, parameters: Sequence[Value], build: Callable[..., Iterable[Value]]) -> Graph:
         """The graph of `build(*parameters)`, with whatever it passes to `require` or `keep` as sinks."""
-        with setting(sinks, []) as kept, setting(checks, []):
+        with limits.budgeted(), setting(sinks, []) as kept, setting(checks, []):
             results = tuple(build(*parameters))
             keep_checks()
         return cls(tuple(parameters), results, tuple(dict.fromkeys(kept)))

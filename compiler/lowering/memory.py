@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ import numpy as np
 from opsetc.dtypes import Array
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+LARGEST_COPY = 16 << 20
 
 
 def aligned(size: int) -> int:
@@ -27,14 +29,26 @@ class Weights:
         self.size = 0
 
     def add(self, array: Array) -> int:
-        data = np.ascontiguousarray(array).reshape(-1).view("uint8").data
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._offsets:
+        if array.nbytes <= LARGEST_COPY:
+            array = np.ascontiguousarray(array)
+        hasher = hashlib.sha256()
+        for piece in _pieces(array):
+            hasher.update(piece)
+        if (digest := hasher.digest()) not in self._offsets:
             self._offsets[digest] = self.size
-            self._file.write(data)
-            self._file.write(bytes(aligned(data.nbytes) - data.nbytes))
-            self.size += aligned(data.nbytes)
+            self._file.writelines(_pieces(array))
+            self._file.write(bytes(aligned(array.nbytes) - array.nbytes))
+            self.size += aligned(array.nbytes)
         return self._offsets[digest]
+
+
+def _pieces(array: Array) -> Iterator[memoryview]:
+    """The bytes of the elements in order, whatever the strides, with no copy of a large array as a whole."""
+    if array.nbytes <= LARGEST_COPY:
+        yield np.ascontiguousarray(array).reshape(-1).view("uint8").data
+        return
+    for half in np.array_split(array, 2) if len(array) > 1 else array:
+        yield from _pieces(half)
 
 
 @dataclass(frozen=True)

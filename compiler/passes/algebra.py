@@ -9,13 +9,12 @@ import numpy as np
 
 from opsetc.dtypes import Array
 from opsetc.graph import Node, Value, constant, dims
-from opsetc.passes.layout import order_of
 from opsetc.passes.patterns import operand_pairs
 from opsetc.passes.rewriting import Pass, has_one_reader, scalar_of
 from opsetc.relay_ops.arithmetic import Add, Divide, Multiply, Subtract, like
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.matmul import BatchMatMul
-from opsetc.relay_ops.movement import ConstantPad, Take, narrow, transpose
+from opsetc.relay_ops.movement import ConstantPad, Take, narrow, order_of, transpose
 from opsetc.relay_ops.reductions import Reduce
 from opsetc.relay_ops.shapes import static_ints
 from opsetc.relay_ops.windows import Window, pads_of, windows_of

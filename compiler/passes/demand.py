@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from opsetc.graph import Graph, Node, Value, dims
-from opsetc.passes.layout import order_of
 from opsetc.passes.rewriting import Pass
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.matmul import BatchMatMul
-from opsetc.relay_ops.movement import Crop, Take, narrow
+from opsetc.relay_ops.movement import Crop, Take, narrow, order_of
 from opsetc.relay_ops.normalization import Standardize
 from opsetc.relay_ops.shapes import View, reshape, static_ints
 from opsetc.relay_ops.softmax import Attention

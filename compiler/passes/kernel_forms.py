@@ -12,7 +12,7 @@ from opsetc.graph import Node, Value, dims
 from opsetc.passes import layout
 from opsetc.passes.rewriting import Pass, has_one_reader
 from opsetc.relay_ops.convolution import Conv
-from opsetc.relay_ops.movement import Concat, Transpose, arange, concat, pad, take, transpose
+from opsetc.relay_ops.movement import Concat, Transpose, arange, concat, order_of, pad, take, transpose
 from opsetc.relay_ops.reductions import Reduce
 from opsetc.relay_ops.shapes import View, reshape, static_ints
 from opsetc.relay_ops.windows import pads_of, windows_of
@@ -40,7 +40,7 @@ def settle_open_channels(node: Node) -> Value | None:
 
 def _before_transpose(x: Value) -> tuple[Value, tuple[int, ...]]:
     """The kernel can read through a transpose of its input, as long as nothing comes between them."""
-    order = layout.order_of(x) if has_one_reader(x) else None
+    order = order_of(x) if has_one_reader(x) else None
     return (x.inputs[0], order) if order else (x, tuple(range(x.rank)))
 
 

@@ -15,7 +15,17 @@ import numpy as np
 from opsetc.graph import Dim, Node, Shape, Value, dims, vector
 from opsetc.passes.rewriting import DEEPEST_REWRITE, Pass
 from opsetc.relay_ops.elementwise import Elementwise
-from opsetc.relay_ops.movement import Concat, ConstantPad, Crop, Expand, Take, Transpose, broadcast_to, transpose
+from opsetc.relay_ops.movement import (
+    Concat,
+    ConstantPad,
+    Crop,
+    Expand,
+    Take,
+    Transpose,
+    broadcast_to,
+    order_of,
+    transpose,
+)
 from opsetc.relay_ops.normalization import Standardize
 from opsetc.relay_ops.reductions import Reduce
 from opsetc.relay_ops.shapes import View, reshape, static_ints
@@ -24,11 +34,6 @@ from opsetc.relay_ops.softmax import Softmax
 LARGEST_SPREAD_CONSTANT = 1 << 16  # elements of a constant that is broadcast so that its op can pass a view
 
 layout = Pass()
-
-
-def order_of(value: Value) -> tuple[int, ...] | None:
-    """The order of the axes, if `value` is a transpose whose order is known."""
-    return static_ints(value.inputs[1]) or None if isinstance(value.op, Transpose) else None
 
 
 def _untransposed(x: Value, order: Sequence[int]) -> Value:

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from opsetc.dtypes import HALVES
-from opsetc.graph import Graph, Node, Operation, Value, constant, dims, vector
+from opsetc.graph import Graph, Node, Operation, Value, dims, vector
 from opsetc.graph.nodes import Assert, Dims, checks, rewriter, setting
 from opsetc.graph.subgraph import readers
 from opsetc.relay_ops.kernel.tensor import is_small_constant
@@ -100,7 +100,7 @@ def _folded(node: Node) -> tuple[Value, ...] | None:
     if all(value.foldable for value in node.outputs):
         budget = max(FOLD_ANYTHING_BYTES, FOLD_GROWTH * sum(x.nbytes for x in node.inputs if x.is_static))
         if all(not value.is_static or value.nbytes <= budget for value in node.outputs):
-            return tuple(constant(value.array()) for value in node.outputs)
+            return tuple(value.folded() for value in node.outputs)
         for value in node.outputs:
             value.foldable = False
     elif first and first.symbolic is not None and not isinstance(node.op, Dims):

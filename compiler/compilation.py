@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import platform
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
 
@@ -13,13 +14,17 @@ from opsetc.graph.model import Shapes
 from opsetc.importers import ModelSource, read
 from opsetc.lowering.build import Build
 from opsetc.passes import optimise
-from opsetc.runtime.module import Module, check_threads
+from opsetc.progress import report, shown
+from opsetc.runtime.module import Module, check_threads, tuned_workloads
 from opsetc.schedules import Options
 from opsetc.schedules.options import Precision
 from opsetc.targets import find_gpu, resolve_target, usable_cores
 from opsetc.tuning.records import chosen_settings, read_records
 
 PORTABLE_HOSTS = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
+PORTABLE_THREADS = 4  # scheduled for when a target is named, so that its library is the same on whatever compiles it
+
+_log = logging.getLogger("opsetc")
 
 
 def compile(
@@ -30,29 +35,55 @@ def compile(
     records: StrPath | None = None,
     threads: int | None = None,
     name: str | None = None,
+    outputs: Iterable[str] | None = None,
+    progress: bool | None = None,
 ) -> Module:
     """Compile a model, or whatever `read` takes.
 
-    `shapes` fixes the sizes of inputs by name; sizes that stay open are served at run time. `records` is a file from
-    `tune`. `threads` is what to schedule for, and the default at load. `name` prefixes the C symbols.
+    `target` may list several x86 targets with commas; the library then runs the best that the CPU has. `shapes` fixes
+    the sizes of inputs by name; sizes that stay open are served at run time. `records` is a file from `tune`. `threads`
+    is what to schedule for, and the default at load. `name` prefixes the C symbols. `outputs` names the tensors that
+    replace the model's outputs. `progress` shows a bar, by default on a terminal or in a notebook.
     """
-    options = options_for(target, precision, threads)
-    if records is not None:
-        options = replace(options, choices=chosen_settings(read_records(records), options))
-    model = read(model, shapes)
-    with located(model.path):
-        module = Module(Build(model, optimise(model.graph), options, check_threads(threads), name))
-    if records is not None:
-        covered, total = module.tuned_workloads
+    variants = variant_options(target, precision, threads, records)
+    with shown("compiling", progress):
+        report("reading the model")
+        model = read(model, shapes, outputs)
+        with located(model.path):
+            build = Build(model, optimise(model.graph), variants, check_threads(threads), name)
+    for description in build.variants if records is not None else ():
+        covered, total = tuned_workloads(description)
         level = logging.WARNING if total and not covered else logging.INFO
-        logging.getLogger("opsetc").log(level, "%s covers %d of %d workloads", records, covered, total)
-    return module
+        which = f" for {description['target']}" if len(variants) > 1 else ""
+        _log.log(level, "%s covers %d of %d workloads%s", records, covered, total, which)
+    return Module(build)
 
 
-def options_for(target: str, precision: Precision, threads: int | None) -> Options:
+def variant_options(
+    target: str, precision: Precision, threads: int | None, records: StrPath | None = None
+) -> list[Options]:
+    """What `compile` uses for each target of a list, in the order in which a library tries them."""
+    names = [name.strip() for name in str(target).split(",")]
+    if threads is None and "host" not in names:
+        threads = PORTABLE_THREADS
+    listed = [options_for(name, precision, threads, records) for name in names]
+    if len(listed) > 1 and any(x.gpu or x.cpu.architecture != "x86_64" for x in listed):
+        raise Error(f"only x86 targets can share a library, not {target!r}")
+    variants: dict[tuple[str, ...], Options] = {}
+    for options in sorted(listed, key=lambda x: (-x.cpu.lanes, -len(x.cpu.features), x.cpu.features)):
+        if (kept := variants.setdefault(options.cpu.features, options)).target != options.target:
+            _log.warning("%s is left out, since it needs the same instructions as %s", options.target, kept.target)
+    return list(variants.values())
+
+
+def options_for(target: str, precision: Precision, threads: int | None, records: StrPath | None = None) -> Options:
     if precision not in get_args(Precision):
         raise Error(f"the precision must be 'f32' or 'fast', not {precision!r}")
+    if "," in str(target):
+        raise Error(f"this takes one target at a time, not {target!r}")
     name, _, host = str(target).partition("+")
     if gpu := find_gpu(name):  # one thread is enough for the sequential kernels that a GPU leaves to its host
-        return Options(resolve_target(host or PORTABLE_HOSTS[platform.machine()]), 1, precision, gpu=gpu)
-    return Options(resolve_target(target), check_threads(threads) or usable_cores(), precision)
+        options = Options(resolve_target(host or PORTABLE_HOSTS[platform.machine()]), 1, precision, gpu=gpu)
+    else:
+        options = Options(resolve_target(target), check_threads(threads) or usable_cores(), precision)
+    return options if records is None else replace(options, choices=chosen_settings(read_records(records), options))

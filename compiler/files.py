@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ class _Draft:
         self._destination = Path(os.path.realpath(path))
         if self._destination.exists() and not self._destination.is_file():
             raise Error(f"{path}: cannot write: it is not a regular file")
-        self._name = self._destination.parent / f".opsetc-{secrets.token_hex(6)}"
+        self._name = self._destination.parent / f".opsetc-{os.urandom(6).hex()}"
         try:
             self._descriptor = os.open(self._name.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
             self.path = Path(f"/proc/self/fd/{self._descriptor}")

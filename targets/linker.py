@@ -1,4 +1,4 @@
-"""Compiling C and linking shared libraries with the toolchain in the `ziglang` wheel."""
+"""Compiling C and linking libraries with the toolchain in the `ziglang` wheel."""
 
 import os
 import subprocess
@@ -15,21 +15,24 @@ OLDEST_GLIBC = "2.17"
 
 def run_compiler(cpu: Cpu, arguments: Sequence[str], folder: Path) -> None:
     """Run `cc` in `folder`, for the baseline of the CPU's architecture, so that the result can check for features."""
-    zig = Path(ziglang.__file__).with_name("zig")
-    command = [
-        str(zig),
-        "cc",
-        "-target",
-        f"{cpu.triple}.{OLDEST_GLIBC}",
-        "-fPIC",
-        "-g0",
-        "-fno-sanitize=all",
-        *arguments,
-    ]
+    target = f"{cpu.triple}.{OLDEST_GLIBC}"
+    run_tool(["cc", "-target", target, "-fPIC", "-g0", "-fno-sanitize=all", "-fno-addrsig", *arguments], folder)
+
+
+def run_tool(arguments: Sequence[str], folder: Path) -> None:
+    """Run one of zig's tools, such as `ar`, in `folder`."""
     # A lasting cache would keep a copy of every model's weights, and reuse a stale `.incbin`.
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     if not os.access(Path.home(), os.W_OK):
         environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(folder / "cache"))
+    command = [str(Path(ziglang.__file__).with_name("zig")), *arguments]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise LibraryError(f"building the library failed: {result.stderr.strip()[-2000:]}")
+
+
+def link_shared(cpu: Cpu, objects: Sequence[str], exports: Sequence[str], soname: str, folder: Path) -> Path:
+    (folder / "exports").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};")
+    options = ["-O2", "-s", "-shared", "-Wl,--version-script=exports", "-Xlinker", "-soname", "-Xlinker", soname]
+    run_compiler(cpu, [*options, *objects, "-lm", "-lpthread", "-ldl", "-o", "library.so"], folder)
+    return folder / "library.so"

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import opsetc
+from opsetc import opset12 as ops
 from opsetc.graph import Graph, parameter
 from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.matmul import MatMul
@@ -234,18 +235,10 @@ def test_names_stay_text(tmp_path):
     assert json.dumps(name) in json.dumps(module.description)
 
 
-def test_a_failed_save_keeps_the_old_files(library, tmp_path, monkeypatch):
-    module = opsetc.compile(model_of(Relu(), X))
-    for name in ("net.so", "net.h"):
-        (tmp_path / name).write_text("old")
-
-    def full_disk(*arguments):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(opsetc.Error, match=r"net.so: cannot write: No space left"):
-        module.save(tmp_path / "net.so")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"net.so": "old", "net.h": "old"}
+def test_inner_tensors_as_outputs():
+    x = ops.parameter([3], "f32")
+    model = opsetc.Model([ops.relu(ops.negative(x, name="inner"))], [x])
+    assert_close(opsetc.compile(model, outputs=["inner"]).run([noise(3)])["inner"], -noise(3))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import shutil
 import tempfile
@@ -16,126 +15,114 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from opsetc.dtypes import TABLE, short_name
 from opsetc.errors import file_errors
 from opsetc.graph import Graph
 from opsetc.graph.model import Model, tensor_info
-from opsetc.lowering.c_text import string_literal
+from opsetc.lowering.archive import link_static
+from opsetc.lowering.library_source import library_source
 from opsetc.lowering.memory import Weights
 from opsetc.lowering.program import Program
+from opsetc.progress import report
 from opsetc.runtime.header import FUNCTIONS
-from opsetc.runtime.library import DESCRIPTION_SECTION, FORMAT_VERSION
-from opsetc.runtime.signature import TensorInfo
+from opsetc.runtime.library import Library
+from opsetc.runtime.library_file import FORMAT_VERSION, names_archive
 from opsetc.schedules import Options
 from opsetc.targets import Cpu
-from opsetc.targets.linker import run_compiler
+from opsetc.targets.linker import link_shared, run_compiler
 
 RUNTIME = Path(str(files("opsetc.runtime")))
 
-_SOURCE = r"""
-#include "runtime.h"
-
-/* In the large-data section and behind a pointer, the weights may pass 2 GB. */
-__asm__(".section {large_data},%progbits\n.balign 64\nopsetc_weights:\n.incbin \"../weights.bin\"\n.byte 0\n"
-        ".section .data.rel.ro,\"aw\"\n.balign 8\nopsetc_weights_address:\n.quad opsetc_weights\n"
-        ".section {section},\"a\"\nopsetc_description:\n.incbin \"description.json\"\n.byte 0\n.text");
-__attribute__((visibility("hidden"))) extern char *const opsetc_weights_address, opsetc_description[];
-
-{program}
-static const opsetc_port input_ports[] = {{{inputs}{{0}}}}, output_ports[] = {{{outputs}{{0}}}};
-static const opsetc_feature features[] = {{{features}{{0}}}};
-static const opsetc_model model = {{run, input_ports, output_ports, features, {sizes}}};
-"""
-
-_INTERFACE = """
-opsetc_context *{0}_create(int threads) {{ return opsetc_create(&model, threads); }}
-int {0}_run(opsetc_context *c, const opsetc_tensor *in, opsetc_tensor *out) {{ return opsetc_run(c, in, out); }}
-const char *{0}_error(const opsetc_context *c) {{ return opsetc_error(c); }}
-void {0}_reset(opsetc_context *c) {{ opsetc_reset(c); }}
-void {0}_destroy(opsetc_context *c) {{ opsetc_destroy(c); }}
-void {0}_profile(opsetc_context *c, double *seconds) {{ opsetc_profile(c, seconds); }}
-const char *{0}_describe(void) {{ return opsetc_description; }}
-"""
+_OWN_TO_A_VARIANT = ("target", "features", "arena_bytes", "kernels")
 
 
 class Build:
     """Everything that goes into a library but its name. The parts wait in a temporary folder."""
 
     def __init__(
-        self, model: Model, graph: Graph, options: Options, threads: int | None = None, name: str | None = None
+        self,
+        model: Model,
+        graph: Graph,
+        options: Options | Sequence[Options],
+        threads: int | None = None,
+        name: str | None = None,
     ) -> None:
-        """`graph` is the optimised form of the model's; `threads` is the library's default."""
-        self.name, self._cpu = name, options.cpu
+        """`graph` is the optimised form of the model's; `threads` is the library's default.
+
+        With several options, the library runs the first whose instructions the CPU has.
+        """
+        listed = [options] if isinstance(options, Options) else options
+        self.name, self._threads, self._cpu = name, threads, listed[-1].cpu
+        self._inputs = list(map(tensor_info, model.input_names, graph.parameters))
+        self._outputs = list(map(tensor_info, model.output_names, graph.results))
+        labels = [f"_{i}" for i in range(len(listed))] if len(listed) > 1 else [""]
         with file_errors(tempfile.gettempdir(), "write temporary files"):
             self._folder = Path(tempfile.mkdtemp(prefix="opsetc-"))
             weakref.finalize(self, _remove, self._folder, os.getpid())
             with (self._folder / "weights.bin").open("wb") as file:
-                self.program = Program(graph, model.input_names, options, Weights(file), self._folder)
-        driver = self.program.driver
-        inputs = list(map(tensor_info, model.input_names, graph.parameters))
-        outputs = list(map(tensor_info, model.output_names, graph.results))
-        self.description: dict[str, Any] = {
+                weights = Weights(file)
+                self._programs = {
+                    label: Program(graph, model.input_names, variant, weights, self._folder, label)
+                    for label, variant in zip(labels, listed)
+                }
+            # Each object has weak copies of TVM's helpers, and the linker keeps the first: they must run on any CPU.
+            self._objects = [str(x) for program in reversed(self._programs.values()) for x in program.objects]
+        self.variants = [self._describe(program) for program in self._programs.values()]
+        running = self._running_variant()
+        self.description, self.program = self.variants[running], list(self._programs.values())[running]
+
+    def _describe(self, program: Program) -> dict[str, Any]:
+        options, driver = program.options, program.driver
+        return {
             "format_version": FORMAT_VERSION,
             "compiler": f"opsetc {_version()}",
             "target": options.target,
+            "targets": [x.options.target for x in reversed(self._programs.values())],
             "architecture": options.cpu.architecture,
             "features": options.cpu.features,
             "precision": options.precision,
-            "threads": threads,
-            "inputs": [info.to_json() for info in inputs],
-            "outputs": [info.to_json() for info in outputs],
+            "threads": self._threads,
+            "scheduled_threads": options.threads,
+            "inputs": [info.to_json() for info in self._inputs],
+            "outputs": [info.to_json() for info in self._outputs],
             "variables": list(driver.variables),
             "arena_bytes": driver.arena.size,
             "kernels": driver.launches,
         }
-        sizes = (driver.arena.size, driver.scratch_bytes, driver.slots.count, len(driver.variables), threads or 0)
-        self._source = _SOURCE.format(
-            large_data=r".lrodata,\"al\"" if options.cpu.architecture == "x86_64" else r".lrodata,\"a\"",
-            section=DESCRIPTION_SECTION,
-            program=self.program.source,
-            inputs=_ports(inputs),
-            outputs=_ports(outputs),
-            features="".join('{{"{}", {}, {}, {}, {}}}, '.format(*row) for row in options.cpu.feature_checks),
-            sizes=", ".join(map(str, (*sizes, *self.program.backend))),
-        )
+
+    def _running_variant(self) -> int:
+        """The library itself is asked: under an emulator, the kernel's list of features is not what CPUID gives."""
+        if len(self.variants) == 1:
+            return 0
+        with self.link("model.so", "model") as built:
+            chosen = Library(built).description["target"]
+        return next((i for i, x in enumerate(self.variants) if x["target"] == chosen), -1)
+
+    def _descriptions(self) -> dict[str, dict[str, Any]]:
+        """By label. That of "" is read from the file, so it cannot depend on the CPU."""
+        plainest = self.variants[-1]
+        variants = [{key: x[key] for key in _OWN_TO_A_VARIANT} for x in self.variants]
+        overview = {**plainest, "target": ",".join(plainest["targets"]), "variants": variants}
+        return {"": overview, **dict(zip(self._programs, self.variants))}  # a lone variant replaces the overview
 
     @contextmanager
     def link(self, file_name: str, prefix: str) -> Iterator[Path]:
+        """A shared library, or a static one if its name says so."""
+        report("linking")
         with file_errors(self._folder, "write temporary files"), tempfile.TemporaryDirectory(dir=self._folder) as name:
             folder = Path(name)
-            (folder / "description.json").write_text(json.dumps({"name": prefix, **self.description}))
-            (folder / "driver.c").write_text(self._source + _INTERFACE.format(prefix))
-            (folder / "exports").write_text(f"{{ global: {''.join(f'{prefix}_{x}; ' for x in FUNCTIONS)}local: *; }};")
+            for label, description in self._descriptions().items():
+                (folder / f"description{label}.json").write_text(json.dumps({"name": prefix, **description}))
+            source = library_source(self._programs, self._inputs, self._outputs, self._threads, prefix)
+            (folder / "driver.c").write_text(source)
             (folder / "runtime.o").write_bytes(runtime_object(self._cpu))
             # The driver only passes numbers along, and optimising it would take longer than linear time.
-            run_compiler(
-                self._cpu,
-                ["-O0", "-fno-stack-protector", "-I", str(RUNTIME), "-c", "driver.c", "-o", "driver.o"],
-                folder,
-            )
-            objects = ["driver.o", "runtime.o", *map(str, self.program.objects)]
-            options = [
-                "-O2",
-                "-s",
-                "-shared",
-                "-Wl,--version-script=exports",
-                "-Xlinker",
-                "-soname",
-                "-Xlinker",
-                file_name,
-            ]
-            run_compiler(self._cpu, [*options, *objects, "-lm", "-lpthread", "-ldl", "-o", "library.so"], folder)
-            yield folder / "library.so"
-
-
-def _ports(infos: Sequence[TensorInfo]) -> str:
-    def port(info: TensorInfo) -> str:
-        _, code, bits = TABLE[info.dtype.name]
-        size = math.prod(n if isinstance(n, int) else 0 for n in info.shape) * info.dtype.itemsize
-        fields = (string_literal(info.name), f'"{short_name(info.dtype.name)}"', code, bits, len(info.shape), size)
-        return f"{{{', '.join(map(str, fields))}}}, "
-
-    return "".join(map(port, infos))
+            options = ["-O0", "-fno-stack-protector", "-I", str(RUNTIME)]
+            run_compiler(self._cpu, [*options, "-c", "driver.c", "-o", "driver.o"], folder)
+            objects, exports = ["driver.o", "runtime.o", *self._objects], [f"{prefix}_{x}" for x in FUNCTIONS]
+            if names_archive(Path(file_name)):
+                yield link_static(objects, exports, f"{prefix}.o", folder)
+            else:
+                yield link_shared(self._cpu, objects, exports, file_name, folder)
 
 
 @cache

@@ -12,7 +12,7 @@ from opsetc.runtime.signature import TensorInfo
 
 _TEMPLATE = """\
 /* {name}: a model compiled by opsetc for {target}.
-{ports} */
+{ports}   Link with its shared library, or with its static one and -lm -lpthread -ldl. */
 #ifndef {name}_OPSETC_H
 #define {name}_OPSETC_H
 
@@ -29,7 +29,8 @@ enum {{ {name}_INPUT_COUNT = {inputs}, {name}_OUTPUT_COUNT = {outputs} }};
 typedef struct {name}_context {name}_context;
 
 /* With 0 threads, it takes the number given when compiling, or else the cores that the process may use.
-   It returns NULL if memory is short or the CPU lacks an instruction. */
+   It returns NULL if memory is short or the CPU lacks an instruction.
+   If all of the model's sizes are fixed, runs allocate nothing further. */
 {name}_context *{name}_create(int threads);
 
 /* Returns 0, or an error code. The tensors come in the order above, and outputs must not overlap inputs.
@@ -42,9 +43,11 @@ const char *{name}_error(const {name}_context *);
 /* Puts the model's variables back to their initial values. */
 void {name}_reset({name}_context *);
 
+/* Ends the context's threads and frees its memory, the outputs that it provided included. NULL is ignored. */
 void {name}_destroy({name}_context *);
 
-/* JSON with the format version, the target, the inputs, the outputs and the kernels. */
+/* JSON with the format version, the target, the inputs, the outputs and the kernels.
+   If the library holds code for several targets, it describes the code that this CPU runs. */
 const char *{name}_describe(void);
 
 /* Later runs add each kernel's time to `seconds`, which has an entry for each kernel in the description. NULL stops. */
@@ -58,6 +61,9 @@ void {name}_profile({name}_context *, double *seconds);
 
 FUNCTIONS = ("create", "run", "error", "reset", "destroy", "describe", "profile")
 
+# These would give functions that the C library or the runtime already has, such as pthread_create.
+_TAKEN = ("opsetc", "aio", "argp", "cnd", "epoll", "gai", "memfd", "mtx", "pthread", "sem", "thrd", "timer", "tss")
+
 
 def c_prefix(path: Path, name: str | None) -> str:
     """The prefix of a library's symbols: `name`, or the stem of its file made into an identifier."""
@@ -65,8 +71,7 @@ def c_prefix(path: Path, name: str | None) -> str:
         name = re.sub(r"^(?=\d|$)", "model_", re.sub(r"\W", "_", path.stem, flags=re.ASCII))
     if not re.fullmatch(r"[A-Za-z_]\w*", name, flags=re.ASCII):
         raise Error(f"the name {name!r} is not a C identifier")
-    # These would give functions that the C library or the runtime already has, such as pthread_create.
-    return f"{name}_model" if name in ("opsetc", "pthread", "thrd", "timer", "tss", "epoll", "memfd") else name
+    return f"{name}_model" if name in _TAKEN else name
 
 
 def header_text(description: Mapping[str, Any]) -> str:

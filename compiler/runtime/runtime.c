@@ -18,10 +18,12 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "allocator.h"
 #include "cpu_features.h"
+#include "half_rounding.h"
 #include "threads.h"
 
-enum { MESSAGE_BYTES = 1024, MOST_THREADS = 1024, HUGE_PAGE = 2 << 20, SMALL_PAGE = 4096 };
+enum { MESSAGE_BYTES = 1024, MOST_THREADS = 1024, SMALL_PAGE = 4096 };
 static const int64_t MOST_BYTES = (int64_t)1 << 40;
 
 struct opsetc_context {
@@ -61,29 +63,14 @@ const char *opsetc_error(const opsetc_context *context) { return context ? conte
 
 void opsetc_release(opsetc_context *context, opsetc_slot *slot) {
   if (slot->is_on_gpu) context->model->backend->release(context->gpu, slot->data);
-  else if (slot->capacity >= HUGE_PAGE) munmap(slot->data, slot->capacity);
-  else free(slot->data);
+  else deallocate(*slot);
   *slot = (opsetc_slot){0};
 }
 
-static opsetc_slot allocate(int64_t bytes) {
-  void *data;
-  if (bytes < HUGE_PAGE / 2) return posix_memalign(&data, 64, bytes) ? (opsetc_slot){0} : (opsetc_slot){data, bytes};
-  /* Huge pages spare the TLB, and make the cache sets that a buffer falls in predictable. */
-  bytes = (bytes + HUGE_PAGE - 1) & -HUGE_PAGE;
-  char *mapped = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return (opsetc_slot){0};
-  int64_t skipped = -(uintptr_t)mapped & (HUGE_PAGE - 1);
-  if (skipped) munmap(mapped, skipped);
-  munmap(mapped + skipped + bytes, HUGE_PAGE - skipped);
-  madvise(mapped + skipped, bytes, MADV_HUGEPAGE);
-  return (opsetc_slot){mapped + skipped, bytes};
-}
-
 static int reserve(opsetc_context *context, opsetc_slot *slot, int64_t bytes, int64_t kept_bytes, int is_on_gpu) {
-  if (slot->data && bytes >= 0 && bytes <= slot->capacity) return 0;
+  if (slot->data && bytes >= 0 && is_enough(slot->capacity, bytes)) return 0;
   opsetc_slot larger = {0};
-  int64_t capacity = dim_max(dim_max(bytes, 2 * kept_bytes), 64); /* a buffer that is being appended to doubles */
+  int64_t capacity = capacity_for(bytes, kept_bytes);
   if (bytes >= 0 && bytes <= MOST_BYTES)
     larger = is_on_gpu ? (opsetc_slot){context->model->backend->allocate(context->gpu, capacity), capacity, 1} : allocate(capacity);
   if (!larger.data)
@@ -258,9 +245,24 @@ static void *zeroed(size_t count, size_t size) {
   return posix_memalign(&data, 64, count * size + 1) ? NULL : memset(data, 0, count * size);
 }
 
+/* Takes all the memory whose size is known, so that a run of a static model takes none. */
+static int reserve_static_memory(opsetc_context *context, const opsetc_model *model) {
+  TRY(opsetc_reserve(context, &context->arena, model->arena_bytes, 0));
+  for (int i = 0; i < model->slots; i++) TRY(opsetc_reserve(context, &context->slots[i], model->slot_bytes[i], 0));
+  for (int i = 0; i < model->variables; i++) {
+    TRY(opsetc_reserve(context, &context->variables[i].value.memory, model->variable_bytes[i], 0));
+    TRY(opsetc_reserve(context, &context->variables[i].next.memory, model->variable_bytes[i], 0));
+  }
+  for (int i = 0; i < context->output_count; i++)
+    TRY(opsetc_reserve_on_host(context, &context->outputs[i].memory, model->outputs[i].static_bytes));
+  return opsetc_reserve_scratch(context, model->scratch_bytes);
+}
+
 static int prepare(opsetc_context *context, const opsetc_model *model, int threads) {
   context->model = model;
-  context->pool.size = dim_min(threads > 0 ? threads : model->threads ? model->threads : usable_cores(), MOST_THREADS);
+  context->pool.size = dim_min(model->useful_threads, MOST_THREADS);
+  if (context->pool.size > 1)
+    context->pool.size = dim_min(context->pool.size, threads > 0 ? threads : model->threads ? model->threads : usable_cores());
   while (model->outputs[context->output_count].name) context->output_count++;
   context->pool.workers = zeroed(context->pool.size, sizeof(worker));
   context->slots = zeroed(model->slots, sizeof(opsetc_slot));
@@ -269,16 +271,32 @@ static int prepare(opsetc_context *context, const opsetc_model *model, int threa
   if (!context->pool.workers || !context->slots || !context->outputs || !context->variables)
     return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of memory for a context");
   if (model->backend) TRY(model->backend->open(context, model, &context->gpu));
-  TRY(opsetc_reserve(context, &context->arena, model->arena_bytes, 0));
-  return opsetc_reserve_scratch(context, model->scratch_bytes);
+  TRY(reserve_static_memory(context, model));
+  if (context->pool.size > 1) start_workers(&context->pool);
+  return 0;
+}
+
+/* Choosing the code for this CPU */
+
+static const opsetc_feature *missing_feature(const opsetc_model *model) {
+  for (const opsetc_feature *feature = model->features; feature->name; feature++)
+    if (!has_feature(feature)) return feature;
+  return NULL;
+}
+
+static const opsetc_model *_Atomic suitable; /* remembered, since a virtual machine traps each CPUID */
+
+const opsetc_model *opsetc_choose(const opsetc_model *variants, int count) {
+  for (int i = 0; !suitable && i < count; i++)
+    if (!missing_feature(&variants[i])) suitable = &variants[i];
+  return suitable ? suitable : &variants[count - 1];
 }
 
 opsetc_context *opsetc_create(const opsetc_model *model, int threads) {
-  for (const opsetc_feature *feature = model->features; feature->name; feature++) {
-    if (!has_feature(feature)) {
-      opsetc_report(NULL, 0, "the library needs %s, which this CPU lacks; compile the model for this CPU", feature->name);
-      return NULL;
-    }
+  if (model != suitable) {
+    const char *name = missing_feature(model)->name;
+    opsetc_report(NULL, 0, "the library needs %s, which this CPU lacks; compile the model for this CPU", name);
+    return NULL;
   }
   opsetc_context *context = zeroed(1, sizeof *context);
   if (context && !prepare(context, model, threads)) return context;

@@ -35,13 +35,17 @@ struct opsetc_model {
              opsetc_variable *variables);
   const opsetc_port *inputs, *outputs; /* each list ends with a null name, as does `features` */
   const opsetc_feature *features;
+  const char *description;
   int64_t arena_bytes, scratch_bytes;
-  int32_t slots, variables, threads;
+  const int64_t *slot_bytes, *variable_bytes; /* as far as they are known before a run */
+  int32_t slots, variables, threads, useful_threads;
   const opsetc_backend *backend; /* null for a CPU, as is `gpu_program` */
   const struct opsetc_gpu_program *gpu_program;
 };
 
-opsetc_context *opsetc_create(const opsetc_model *, int threads);
+/* The first of a library's variants that this CPU can run, or else the last, which `opsetc_create` will refuse. */
+const opsetc_model *opsetc_choose(const opsetc_model *variants, int count);
+opsetc_context *opsetc_create(const opsetc_model *chosen, int threads);
 int opsetc_run(opsetc_context *, const opsetc_tensor *inputs, opsetc_tensor *outputs);
 const char *opsetc_error(const opsetc_context *);
 void opsetc_reset(opsetc_context *);

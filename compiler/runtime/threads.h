@@ -86,7 +86,6 @@ static void wake_workers(pool *p) {
   if (p->sleepers) syscall(SYS_futex, &p->epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Workers start with the first job that needs them. */
 static void start_workers(pool *p) {
   sigset_t all, before;
   sigfillset(&all);
@@ -113,7 +112,7 @@ static void run_tasks(pool *p, opsetc_tasks *run, const int64_t *arguments, int6
     if (tasks > 0) run(arguments, p->scratch, &p->status, 0, tasks);
     return;
   }
-  if (!p->started) start_workers(p);
+  if (!p->started) start_workers(p); /* in a forked child */
   p->run = run;
   p->arguments = arguments;
   p->sharers = dim_min(p->started, tasks / share);

@@ -1,0 +1,109 @@
+"""The C that joins a library's programs, weights and descriptions to the runtime, and exports its functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from opsetc.dtypes import TABLE, short_name
+from opsetc.lowering.c_text import string_literal
+from opsetc.lowering.driver import SMALLEST_SHARE
+from opsetc.lowering.program import Program
+from opsetc.runtime.library_file import DESCRIPTION_SECTION
+from opsetc.runtime.signature import TensorInfo
+
+_ANY_NUMBER = 2**31 - 1
+
+_DATA = r"""
+#include "runtime.h"
+
+/* In the large-data section and behind a pointer, the weights may pass 2 GB.
+   The pointer to the description keeps the linker from dropping its section. */
+__asm__(".section {large_data},%progbits\n.balign 64\nopsetc_weights:\n.incbin \"../weights.bin\"\n.byte 0\n"
+        ".section .data.rel.ro,\"aw\"\n.balign 8\nopsetc_weights_address:\n"
+        ".quad opsetc_weights, opsetc_description\n.text");
+__attribute__((visibility("hidden"))) extern char *const opsetc_weights_address;
+
+static const opsetc_port input_ports[] = {{{inputs}{{0}}}}, output_ports[] = {{{outputs}{{0}}}};
+"""
+
+_DESCRIPTION = r"""
+__asm__(".section {section},\"a\"\nopsetc_description{label}:\n.incbin \"description{label}.json\"\n.byte 0\n.text");
+__attribute__((visibility("hidden"))) extern const char opsetc_description{label}[];
+"""
+
+_INTERFACE = """
+static const opsetc_model *chosen(void) {{ return opsetc_choose(variants, sizeof variants / sizeof *variants); }}
+opsetc_context *{0}_create(int threads) {{ return opsetc_create(chosen(), threads); }}
+int {0}_run(opsetc_context *c, const opsetc_tensor *in, opsetc_tensor *out) {{ return opsetc_run(c, in, out); }}
+const char *{0}_error(const opsetc_context *c) {{ return opsetc_error(c); }}
+void {0}_reset(opsetc_context *c) {{ opsetc_reset(c); }}
+void {0}_destroy(opsetc_context *c) {{ opsetc_destroy(c); }}
+void {0}_profile(opsetc_context *c, double *seconds) {{ opsetc_profile(c, seconds); }}
+const char *{0}_describe(void) {{ return chosen()->description; }}
+"""
+
+
+def library_source(
+    programs: dict[str, Program],
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
+    threads: int | None,
+    prefix: str,
+) -> str:
+    """`programs` are by label, the best first. Each has the file `description{label}.json`, as has the label ""."""
+    is_x86 = next(iter(programs.values())).options.cpu.architecture == "x86_64"
+    large_data = r".lrodata,\"al\"" if is_x86 else r".lrodata,\"a\""
+    variants = (_variant(program, label, threads) for label, program in programs.items())
+    return "".join(
+        [
+            _DATA.format(large_data=large_data, inputs=_ports(inputs), outputs=_ports(outputs)),
+            _DESCRIPTION.format(section=DESCRIPTION_SECTION, label=""),
+            *(_DESCRIPTION.format(section=".rodata", label=label) for label in programs if label),
+            *(program.source for program in programs.values()),
+            f"static const opsetc_model variants[] = {{{', '.join(variants)}}};\n",
+            _INTERFACE.format(prefix),
+        ]
+    )
+
+
+def _variant(program: Program, label: str, threads: int | None) -> str:
+    """An `opsetc_model`."""
+    driver = program.driver
+    features = ('{{"{}", {}, {}, {}, {}}}'.format(*row) for row in program.options.cpu.feature_checks)
+    # A loop swaps buffers between slots, so each of those must be able to stand in for any other.
+    swapped = max((driver.slot_bytes[slot] for slot in driver.swapped_slots), default=0)
+    slots = (swapped if slot in driver.swapped_slots else driver.slot_bytes[slot] for slot in range(driver.slots.count))
+    fields = [
+        *(f"run{label}", "input_ports", "output_ports", _array("opsetc_feature", [*features, "{0}"])),
+        *(f"opsetc_description{label}", driver.arena.size, driver.scratch_bytes),
+        _array("int64_t", [*slots, 0]),
+        _array("int64_t", [*(driver.variable_bytes[name] for name in driver.variables), 0]),
+        *(driver.slots.count, len(driver.variables), threads or 0, _useful_threads(program), *program.backend),
+    ]
+    return f"\n  {{{', '.join(map(str, fields))}}}"
+
+
+def _useful_threads(program: Program) -> int:
+    """The most that any kernel can keep busy. A context starts no more, so a small model starts none."""
+    if program.options.gpu:
+        return 1
+    counts = (
+        min(x.tasks, round(x.tasks * x.work / SMALLEST_SHARE)) if isinstance(x.tasks, int) else _ANY_NUMBER
+        for x in program.driver.kernels
+    )
+    return min(max([1, *counts]), _ANY_NUMBER)
+
+
+def _array(type: str, elements: Iterable[object]) -> str:
+    return f"(const {type}[]){{{', '.join(map(str, elements))}}}"
+
+
+def _ports(infos: Sequence[TensorInfo]) -> str:
+    def port(info: TensorInfo) -> str:
+        _, code, bits = TABLE[info.dtype.name]
+        size = math.prod(n if isinstance(n, int) else 0 for n in info.shape) * info.dtype.itemsize
+        fields = (string_literal(info.name), f'"{short_name(info.dtype.name)}"', code, bits, len(info.shape), size)
+        return f"{{{', '.join(map(str, fields))}}}, "
+
+    return "".join(map(port, infos))

@@ -4,6 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def printable(text: str) -> str:
+    """`text` as one line that a terminal only shows, whatever names from a model it holds."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 class Error(Exception):
     """The base of every error that opsetc raises on purpose."""
 
@@ -12,8 +17,11 @@ class ModelError(Error):
     """A model is malformed, or uses something that opsetc cannot compile."""
 
     def __str__(self) -> str:
-        """One line of text, whatever the names in the model hold."""
-        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in super().__str__())
+        return printable(super().__str__())
+
+
+class LimitError(ModelError):
+    """A model passes one of the limits in `opsetc.limits`. Reading it in another way would not help."""
 
 
 class InputError(Error):

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from opsetc.errors import ModelError
+from opsetc.errors import LimitError
 
 T = TypeVar("T")
 
@@ -17,6 +17,7 @@ MAX_RANK = 32
 MAX_SIZE = 2**40  # of one dimension, and of one tensor in bytes
 MAX_NODES = 200_000  # with each call of a function or a subgraph counted as its body
 MAX_PARTS = 4096  # that one node asks for with a number, such as the outputs of a split; each takes nodes of its own
+MAX_OPEN_INTEGERS = 256  # in a list of sizes, axes or the like that arrives at run time
 MAX_SUBGRAPH_DEPTH = 16  # each level takes a few dozen Python frames
 MAX_CALL_DEPTH = 64  # of ONNX functions
 MAX_FORMULA_BITS = 2**14  # of the bounds of a size that depends on open sizes; each of those brings 40
@@ -38,7 +39,7 @@ SPARSE_GROWTH = 1000
 def check(count: int, limit: int, what: str) -> None:
     """`what` has a place for the count, as in "a tensor has {} axes"."""
     if count > limit:
-        raise ModelError(f"{what.format(count)}; the limit is {limit}")
+        raise LimitError(f"{what.format(count)}; the limit is {limit}")
 
 
 class Stored(NamedTuple):
@@ -101,6 +102,10 @@ def nested() -> AbstractContextManager[int]:
     return setting(_depth, _depth.get() + 1)
 
 
+def check_rank(rank: int) -> None:
+    check(rank, MAX_RANK, "a tensor has {} axes")
+
+
 def check_depth(depth: int) -> None:
     check(depth, MAX_SUBGRAPH_DEPTH, "subgraphs are nested {} deep")
 
@@ -115,7 +120,7 @@ def count_node() -> None:
     if (budget := _budget.get()) and not _are_lifted.get():
         budget.nodes += 1
         if budget.nodes > budget.most_nodes:
-            raise ModelError(f"it expands into too many ops; the limit for a model of this size is {budget.most_nodes}")
+            raise LimitError(f"it expands into too many ops; the limit for a model of this size is {budget.most_nodes}")
 
 
 def may_fold(size: int, work: float, sources: Iterable[Stored]) -> bool:
@@ -134,4 +139,4 @@ def check_unpacking(size: int, stored: int) -> None:
     excess = max(size - SPARSE_GROWTH * stored, 0)
     check(size, SPARSE_BASE + SPARSE_GROWTH * stored, f"{stored} stored bytes stand for a tensor of {{}} bytes")
     if not _current().spend(excess):
-        raise ModelError(f"the model's sparse or overlapping tensors pass the limit of {FOLD_WORK_BASE} bytes in all")
+        raise LimitError(f"the model's sparse or overlapping tensors pass the limit of {FOLD_WORK_BASE} bytes in all")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opsetc.dtypes import BOOLEAN, FLOATS, INTEGERS, NUMBERS, SIGNED, UNSIGNED, Array, item_size
+from opsetc.errors import ModelError
 from opsetc.graph import Dim, TensorType, Value, as_value, constant, dims, require
 from opsetc.graph.nodes import ValueLike, objects
 from opsetc.relay_ops.conversion import cast
@@ -238,7 +239,8 @@ def like(x: Value, operand: ValueLike) -> Value:
         return operand
     if not isinstance(operand, np.ndarray) and not dims.is_static(*objects(operand).flat):
         return cast(as_value(operand), x.dtype)
-    assert x.dtype not in INTEGERS or np.all(np.asarray(operand) % 1 == 0), f"{operand} does not fit {x}"
+    if x.dtype in INTEGERS and not np.all(np.asarray(operand) % 1 == 0):
+        raise ModelError(f"needs floats to compute with {operand}, but got {x}")
     return constant(operand, x.dtype)
 
 

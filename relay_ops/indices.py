@@ -50,6 +50,7 @@ def checked_array(indices: Array, sizes: Array | int, wraps: bool = True, messag
 
 def parallel_spans(code: Code, rows: Dim, length: Dim, most: int) -> Iterator[tuple[Int, Int, Int]]:
     """(row, start, count): each row cut into spans of at most `most` elements, which the threads share out."""
+    most = code.task_length(most)
     for row, span in code.parallel_grid(rows, dims.ceildiv(length, most)):
         if dims.certain(length <= most):
             yield row, 0, length

@@ -59,7 +59,7 @@ class Reduce(Op):
 
 
 def reduce(kind: FoldKind, x: Value, axes: Sequence[Dim], keep_dims: bool = False) -> Value:
-    kept = Reduce(kind)(x, vector(list(axes))) if len(axes) else x
+    kept = Reduce(kind)(x, vector(list(axes))) if len(axes) and x.rank else x
     return kept if keep_dims else drop_axes(kept, axis_mask(axes, x.rank), len(axes))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from opsetc.dtypes import Array, ElementType
 from opsetc.graph import Dim, TensorType, Value, dims, require, vector
+from opsetc.limits import check_rank
 from opsetc.relay_ops.declaration import INTERNAL, Op, axis_mask, op, positive_axis
 from opsetc.relay_ops.kernel import Expr, Index, Operand, unravel
 from opsetc.relay_ops.kernel.tensor import contiguous_strides, dot
@@ -51,6 +52,7 @@ def as_scalar(x: Value, what: str) -> Value:
 
 def unsqueeze(x: Value, *axes: Dim) -> Value:
     rank = x.rank + len(axes)
+    check_rank(rank)
     new = axis_mask(axes, rank)
     require(dims.equal(sum(new), len(axes)), f"the axes {list(axes)} repeat")
     # The sentinel keeps `pick` in range at the new axes after the last old one.
@@ -92,6 +94,7 @@ class Reshape(Movement):
     def expand(self, x: Value, shape: Value) -> Value:
         require(shape.rank <= 1, f"the shape must be a list, but is {shape}")
         given = shape.ints()
+        check_rank(len(given))
         if shape.rank == 0 and given == [1]:
             return reshape(x, [1])
         sizes, inferred = [], []

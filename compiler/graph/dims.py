@@ -13,7 +13,7 @@ import itertools
 import math
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -21,6 +21,7 @@ from opsetc.errors import ModelError
 from opsetc.limits import MAX_FORMULA_BITS
 from opsetc.limits import MAX_SIZE as MAX_SIZE
 
+MOST_WORDS = 100  # of a formula in a message; written out in full, shared atoms grow exponentially
 MOST_TERMS = 256  # of a product that is multiplied out
 
 serials = itertools.count()  # creation order, shared with values and nodes
@@ -45,10 +46,14 @@ class Atom:
         self.source: Source | None = None
         self.symbols: frozenset[Atom] = symbols(*arguments) if arguments else frozenset([self])
 
-    def spelled(self, depth: int) -> str:
+    def words(self, depth: int) -> Iterator[str]:
         if self.kind == "symbol":
-            return self.name or "?"
-        return f"{self.kind}({', '.join(_spelled(argument, depth - 1) for argument in self.arguments)})"
+            yield self.name or "?"
+            return
+        for i, argument in enumerate(self.arguments):
+            yield ", " if i else f"{self.kind}("
+            yield from _words(argument, depth - 1)
+        yield ")"
 
     @property
     def dim(self) -> Formula:
@@ -140,7 +145,8 @@ class Formula:
         self.__bool__()
 
     def __repr__(self) -> str:
-        return _spelled(self, 3)
+        words = list(itertools.islice(_words(self, 3), MOST_WORDS + 1))
+        return "".join(words[:MOST_WORDS]) + "..." * (len(words) > MOST_WORDS)
 
 
 Dim: TypeAlias = int | Formula
@@ -380,11 +386,13 @@ def _exact_quotient(a: Dim, b: Formula) -> Dim | None:
     return quotient
 
 
-def _spelled(dim: Dim, depth: int) -> str:
-    if depth == 0 and isinstance(dim, Formula):  # written out in full, shared atoms grow exponentially
-        return "..."
-    parts = []
-    for monomial, factor in reversed(terms(dim)):
-        names = [atom.spelled(depth) for atom in monomial]
-        parts.append("*".join(names if names and factor == 1 else [str(factor), *names]))
-    return "+".join(parts).replace("+-", "-")
+def _words(dim: Dim, depth: int) -> Iterator[str]:
+    if depth == 0 and isinstance(dim, Formula):
+        yield "..."
+        return
+    for i, (monomial, factor) in enumerate(reversed(terms(dim))):
+        has_number = factor != 1 or not monomial
+        yield "+" * (i > 0 and factor >= 0) + (str(factor) if abs(factor) < 2**128 else "...") * has_number
+        for position, atom in enumerate(monomial):
+            yield "*" * (has_number or position > 0)
+            yield from atom.words(depth)

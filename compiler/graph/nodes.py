@@ -17,7 +17,7 @@ import numpy as np
 
 from opsetc import limits
 from opsetc.dtypes import BOOLEAN, INTEGERS, Array, element_type, item_size, numpy_type, value_range
-from opsetc.errors import ModelError
+from opsetc.errors import LimitError, ModelError
 from opsetc.graph import dims
 from opsetc.graph.dims import Atom, Dim, Formula, Source
 from opsetc.graph.types import TensorType, Typed
@@ -49,10 +49,11 @@ rewriter: ContextVar[Rewriter | None] = ContextVar("rewriter", default=None)
 def named(name: str, kind: str) -> Iterator[None]:
     """Give `name` to the nodes made inside, and blame any `ModelError` on that node, which is a `kind`."""
     try:
-        with setting(node_name, name):
-            yield
-    except MemoryError as error:
-        raise ModelError(f"{describe(name, kind)}: there is not enough memory for it") from error
+        try:
+            with setting(node_name, name):
+                yield
+        except MemoryError as error:
+            raise LimitError("there is not enough memory for it") from error
     except ModelError as error:
         if not hasattr(error, "__blamed__") or error.__blamed__[0] == name:
             cause = getattr(error, "__blamed__", (name, str(error)))[1]
@@ -165,10 +166,11 @@ class Value(Typed):
     def ints(self) -> list[Dim]:
         require(self.dtype in INTEGERS + BOOLEAN, f"needs integers, but got {self}")
         if (array := self.constant) is not None:
+            limits.check(array.size, limits.MAX_NODES, "a list of sizes or axes has {} entries")
             return [int(element) for element in array.flat]
         if self.symbolic is None:
             require(self.is_static, f"needs a fixed number of integers, but got {self}")
-            require(self.size <= 1 << 16, f"needs a few integers, but got {self}")
+            limits.check(int(self.size), limits.MAX_OPEN_INTEGERS, "{} sizes or axes arrive at run time in one list")
             self.symbolic = objects([self.element_symbol(i) for i in range(self.size)]).reshape(self.shape)
         return list(self.symbolic.flat)
 
@@ -243,7 +245,7 @@ class Node:
             and outputs[0].could_hold_dims
             and not (self.inputs and all(x.foldable for x in self.inputs))
         ):
-            _learn(outputs[0], self.op.propagate(*self.inputs))
+            _learn(outputs[0], self.op.propagate(*self.inputs), is_definition=isinstance(self.op, Dims))
         return outputs
 
     def _standing_for(self, expansion: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -304,7 +306,10 @@ def parameter(shape: Iterable[Dim], dtype: Any, name: str = "") -> Value:
 
 def constant(data: Any, dtype: str | None = None) -> Value:
     """A constant. Without `dtype`, an array keeps its type, and Python's floats become f32."""
-    array = np.asarray(data, numpy_type(dtype) if dtype else None)
+    try:
+        array = np.asarray(data, numpy_type(dtype) if dtype else None)
+    except OverflowError:
+        raise ModelError(f"{data} does not fit the element type {dtype}") from None
     if not dtype and array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic):
         array = array.astype("float32" if array.size else "int64")
     value = Value(TensorType(array.shape, element_type(array.dtype)))
@@ -317,7 +322,7 @@ def vector(elements: Any, dtype: str = "int64") -> Value:
     array = objects(elements)
     unknowns = sorted(dims.symbols(*array.flat), key=lambda atom: atom.serial)
     if not unknowns:
-        return constant(array.astype(numpy_type(dtype)))
+        return constant(array, dtype)
     sources = [atom.source for atom in unknowns if atom.source]
     op = Dims(tuple(array.flat), array.shape, dtype, tuple(unknowns))
     return op(*(source.value for source in sources))
@@ -380,15 +385,18 @@ def _held(value: Value) -> Array:
     return array
 
 
-def _learn(value: Value, elements: Any) -> None:
+def _learn(value: Value, elements: Any, is_definition: bool) -> None:
+    """Note the elements of `value`. Awkward ones are dropped, unless there is no other way to compute them."""
     if elements is None:
         return
     array = objects([dim if isinstance(dim, Formula) else int(dim) for dim in objects(elements).flat])
     low, high = value_range(value.dtype)
     for dim in array:
-        if len(dims.terms(dim)) > MAX_SYMBOLIC_TERMS or any(len(m) > MAX_SYMBOLIC_TERMS for m, _ in dims.terms(dim)):
-            return
-        if dims.is_static(dim) and not low <= dim <= high:  # the real op wraps round
+        is_long = max(len(dims.terms(dim)), *(len(monomial) for monomial, _ in dims.terms(dim))) > MAX_SYMBOLIC_TERMS
+        wraps_round = dims.is_static(dim) and not low <= dim <= high
+        if is_definition and wraps_round:
+            raise ModelError(f"the size {dim} does not fit {value}")
+        if wraps_round or (is_long and not is_definition):
             return
     if dims.is_static(*array):
         value.foldable, value._array = True, array.astype(numpy_type(value.dtype)).reshape(value.shape)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from opsetc.dtypes import item_size, short_name
 from opsetc.errors import ModelError
 from opsetc.graph.dims import Dim, Formula, bounds, is_static, product
-from opsetc.limits import MAX_RANK, MAX_SIZE, check
+from opsetc.limits import MAX_SIZE, check_rank
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -22,7 +22,7 @@ class TensorType:
     def __init__(self, shape: Iterable[Dim], dtype: str) -> None:
         object.__setattr__(self, "shape", tuple(dim if isinstance(dim, Formula) else int(dim) for dim in shape))
         object.__setattr__(self, "dtype", dtype)
-        check(len(self.shape), MAX_RANK, "a tensor has {} axes")
+        check_rank(len(self.shape))
         if any(bounds(dim)[1] < 0 for dim in self.shape):
             raise ModelError(f"the shape of {self} has a negative size")
         if product(max(bounds(dim)[0], 1) for dim in self.shape) * item_size(dtype) > MAX_SIZE:

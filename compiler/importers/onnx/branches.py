@@ -7,11 +7,10 @@ one fits the inputs. Then one branch is compiled, behind a run-time check that t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from opsetc.errors import ModelError
+from opsetc.errors import LimitError, ModelError
 from opsetc.graph import Graph, Value, require
 from opsetc.importers.onnx.node import OnnxNode, converts
 from opsetc.importers.onnx.tensor_lists import Absent, Listed, Stacked
@@ -26,6 +25,16 @@ def rehearse(build: Callable[[], Sequence[Any]]) -> list[Any]:
     results: list[Any] = []
     Graph.trace([], lambda: results.extend(build()) or ())  # type: ignore[func-returns-value]
     return results
+
+
+def attempt(build: Callable[[], list[Any]]) -> list[Any] | ModelError:
+    """What `build` gives, or why it failed, for a caller that has another way to try."""
+    try:
+        return build()
+    except LimitError:
+        raise
+    except ModelError as error:
+        return error
 
 
 @converts("If")
@@ -49,14 +58,15 @@ def if_node(node: OnnxNode, condition: Value) -> list[Any]:
 
     if isinstance(holds, int):
         return run(bool(holds))
-    with suppress(ModelError):  # a rehearsal reads each branch twice, which doubles again with each level of nesting
-        return branch(condition, *(partial(only_tensors, side) for side in BRANCHES))
+    # This comes first because a rehearsal reads each branch twice, which doubles again with each level of nesting.
+    if isinstance(plain := attempt(partial(branch, condition, *(partial(only_tensors, x) for x in BRANCHES))), list):
+        return plain
     rehearsed = {}
     for side in BRANCHES:
-        try:
-            rehearsed[side] = rehearse(partial(run, side))
-        except ModelError as error:
-            return assume(not side, f"could not be compiled: {error}")
+        outcome = attempt(partial(rehearse, partial(run, side)))
+        if isinstance(outcome, ModelError):
+            return assume(not side, f"could not be compiled: {outcome}")
+        rehearsed[side] = outcome
 
     forms = list(map(_common_form, rehearsed[True], rehearsed[False]))
     if any(form is None for form in forms):

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeAlias
 
-from opsetc.errors import ModelError
 from opsetc.graph import Dim, Value, constant, dims, parameter, require, vector
-from opsetc.importers.onnx.branches import from_tensors, rehearse, to_tensors
+from opsetc.importers.onnx.branches import attempt, from_tensors, rehearse, to_tensors
 from opsetc.importers.onnx.node import OnnxNode, converts, declared_ranks
 from opsetc.importers.onnx.sequences import appended, as_sequence, element
 from opsetc.importers.onnx.tensor_lists import Appended, Listed, Stacked, joined
@@ -41,8 +39,8 @@ def _repeat_anything(trips: Dim, initial: Sequence[Any], step: Step, condition: 
     """`repeat`, for carried values that may be sequences or optionals."""
     if all(isinstance(x, Value) for x in initial):
         return repeat(vector(trips), initial, step, condition)
-    with suppress(ModelError):
-        return _repeat_appending(trips, initial, step, condition)
+    if isinstance(results := attempt(lambda: _repeat_appending(trips, initial, step, condition)), list):
+        return results
     # An empty sequence has no rank, so one iteration is rehearsed to see what it gets.
     after = rehearse(lambda: step(parameter([], "int64"), *initial))[1:]
     forms = [
@@ -143,6 +141,7 @@ def _one_each(node: OnnxNode, name: str, tensors: Sequence[Value]) -> list[int]:
 @converts("Scan", since=8)
 def batched_scan(node: OnnxNode, lengths: Value | None, *inputs: Value) -> list[Value]:
     count = _state_count(node, inputs)
+    require(all(x.rank > (i >= count) for i, x in enumerate(inputs)), f"{list(inputs)} lack a batch or a scanned axis")
     batch, longest = inputs[count].shape[:2]
     for x in (*inputs, *filter(None, [lengths])):
         same_size(batch, x.shape[0], "the inputs differ in batch size")

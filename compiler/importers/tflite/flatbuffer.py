@@ -159,7 +159,7 @@ class _Reader:
         raw = _entry(self.buffers, table.Buffer(), "buffer") if table.Buffer() else np.zeros(0, "uint8")
         data = None
         with located(f"tensor {name!r}"):
-            limits.check(len(shape), limits.MAX_RANK, "it has {} axes")
+            limits.check_rank(len(shape))
             require(all(size >= -1 for size in shape + signature), f"{DAMAGED} (a size is negative)")
             require(not (raw.size and getattr(table, "CompressionType", int)()), "compressed data is not supported")
             if dtype in TABLE and (raw.size or 0 in shape):

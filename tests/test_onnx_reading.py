@@ -167,15 +167,33 @@ def test_external_data_of_packed_types(tmp_path):
     assert_close(opsetc.interpret(tmp_path / "net.onnx")["y"], np.float32([-8, 7, 3]))
 
 
-@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+@pytest.mark.parametrize(
+    "way", ["../weights.bin", "{}/weights.bin", "link.bin", "up/weights.bin", "aside/../weights.bin"]
+)
 def test_external_data_never_comes_from_outside_the_folder(external, tmp_path, way):
     outside = external.with_name("weights.bin").rename(tmp_path / "weights.bin")
     external.with_name("link.bin").symlink_to(outside)
+    (tmp_path / "other").mkdir()
+    external.with_name("up").symlink_to(tmp_path)
+    external.with_name("aside").symlink_to(tmp_path / "other")
     model = onnx.load(external, load_external_data=False)
     (location,) = (entry for entry in model.graph.initializer[0].external_data if entry.key == "location")
-    location.value = {"parent": "../weights.bin", "absolute": str(outside), "link": "link.bin"}[way]
+    location.value = way.format(tmp_path)
     external.write_bytes(model.SerializeToString())
     refusal(external, "outside the model's folder")
+
+
+def test_a_hugging_face_cache_is_read_through_its_links(external, tmp_path):
+    snapshot = tmp_path / "snapshots/main"
+    snapshot.mkdir(parents=True)
+    for number, file in enumerate(sorted(external.parent.iterdir())):
+        file.rename(file.with_name(f"blob{number}"))
+        (snapshot / file.name).symlink_to(f"../../folder/blob{number}")
+    assert_close(opsetc.interpret(snapshot / "net.onnx", [noise(2, 3)])["y"], np.maximum(noise(2, 3) @ WEIGHTS, 0))
+    (snapshot / "weights.bin").resolve().rename(tmp_path / "secret")
+    (snapshot / "weights.bin").unlink()
+    (snapshot / "weights.bin").symlink_to(tmp_path / "secret")
+    refusal(snapshot / "net.onnx", "behind a symbolic link; copy the file in")
 
 
 def test_stored_data_must_fit_its_shape():

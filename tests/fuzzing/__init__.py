@@ -1,0 +1,1 @@
+"""A seeded mutation fuzzer for every format. `python tests/fuzz.py --help` says how to run it."""

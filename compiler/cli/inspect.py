@@ -7,23 +7,64 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    OutputTensors,
+    Precision,
+    PrecisionOption,
+    Records,
     Shapes,
+    Target,
+    Threads,
     is_model,
     parse_shapes,
 )
 
 
 def command(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A model or a compiled library.")],
     shape: Shapes = None,
     graph: Annotated[bool, typer.Option("--graph", help="List a model's nodes, or a library's kernels.")] = False,
     passes: Annotated[bool, typer.Option("--passes", help="List a model's nodes after each pass.")] = False,
+    after: Annotated[
+        list[str] | None, typer.Option("--pass", metavar="NAME", help="List them after this pass. Repeatable.")
+    ] = None,
+    kernels: Annotated[bool, typer.Option("--kernels", help="List the kernels, with their numbers.")] = False,
+    tir: Annotated[
+        list[str] | None, typer.Option(metavar="KERNEL", help="Show a kernel's TIR, by number or node name, or `all`.")
+    ] = None,
+    asm: Annotated[
+        list[str] | None, typer.Option("--asm", "--assembly", metavar="KERNEL", help="Likewise, its assembly.")
+    ] = None,
+    target: Target = "host",
+    precision: PrecisionOption = Precision.f32,
+    records: Records = None,
+    threads: Threads = None,
+    output_tensor: OutputTensors = None,
 ) -> None:
-    """Show the inputs, outputs and contents of a model or a library. It runs none of a library's code."""
+    """Show what a model or a library holds, and how a model is compiled. It runs none of a library's code."""
     from opsetc.cli import inspection
+    from opsetc.errors import located
+    from opsetc.progress import shown
 
-    if is_model(file):
-        lines = inspection.describe_model(opsetc.read(file, parse_shapes(shape)), graph, passes)
-    else:
-        lines = inspection.describe_library(file, graph)
-    print(*lines, sep="\n")
+    sources = map(context.get_parameter_source, ("target", "precision", "records", "threads"))
+    has_options = any(source and source.name == "COMMANDLINE" for source in sources)
+    if not is_model(file):
+        if passes or after or tir or asm or has_options or output_tensor:
+            raise typer.BadParameter("a library can only list its kernels; for passes, code and targets give the model")
+        inspection.show(inspection.describe_library(file, graph or kernels))
+        return
+    model = opsetc.read(file, parse_shapes(shape), output_tensor)
+    if kernels or graph or passes or not (after or tir or asm):
+        inspection.show(inspection.describe_model(model, graph or passes))
+    if passes or after:
+        with located(file):
+            inspection.show(inspection.describe_passes(model, after or ()))
+    if not (kernels or tir or asm or has_options):
+        return
+    with located(file), shown("compiling"):
+        from opsetc.compilation import variant_options
+
+        lines: list[str] = []
+        for options in variant_options(target, precision.value, threads, records):
+            lines += inspection.describe_program(model, options, kernels or not (tir or asm), tir or (), asm or ())
+    inspection.show(lines)

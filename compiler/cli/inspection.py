@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from opsetc.errors import located
-from opsetc.runtime.library import read_description
+from opsetc.errors import Error, file_errors
+from opsetc.reports.names import kernel_kind, printable
+from opsetc.runtime.library_file import read_description
 from opsetc.runtime.signature import TensorInfo
 
 if TYPE_CHECKING:
     from opsetc.graph import Graph, Value
     from opsetc.graph.model import Model
+    from opsetc.schedules import Options
+
+Kernels: TypeAlias = Sequence[Mapping[str, Any]]  # as a library's description lists them
+
+
+def show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def describe_library(path: Path, with_kernels: bool) -> Iterator[str]:
@@ -23,27 +33,85 @@ def describe_library(path: Path, with_kernels: bool) -> Iterator[str]:
     yield f"C prefix: {about['name']}; precision: {about['precision']}; threads: {about['threads'] or 'all cores'}"
     yield from _ports(*(map(TensorInfo.from_json, about[role]) for role in ("inputs", "outputs")))
     yield from (f"variable  {name}" for name in about["variables"])
-    yield f"arena: {about['arena_bytes'] / 1e6:.2f} MB"
-    yield _tally("kernels", (kernel.get("algorithm", kernel["op"]) for kernel in about["kernels"]))
-    for kernel in about["kernels"] if with_kernels else ():
-        nodes = ", ".join(map(repr, kernel["nodes"]))
-        yield f"  {kernel['output']} = {kernel.get('algorithm', kernel['op'])}  # {nodes}"
+    for variant in about.get("variants", [about]):
+        if variant is not about:
+            yield f"variant: {variant['target']} ({' '.join(variant['features'])})"
+        yield from _contents(variant["arena_bytes"], variant["kernels"], with_kernels)
 
 
-def describe_model(model: Model, with_nodes: bool, with_passes: bool) -> Iterator[str]:
+def describe_model(model: Model, with_nodes: bool) -> Iterator[str]:
     constants = [value for value in model.graph.reader_counts if value.foldable and not value.node]
     yield f"{model.path}: a model with {sum(int(value.nbytes) for value in constants) / 1e6:.2f} MB of constants"
     yield from _ports(model.inputs, model.outputs)
     yield _tally("nodes", (node.op.name for node in model.graph.nodes))
-    if with_nodes or with_passes:
+    if with_nodes:
         yield from _listing(model.graph, "  ")
-    if with_passes:
-        from opsetc.passes import stages
 
-        with located(model.path):
-            for name, graph in stages(model.graph):
-                yield _tally(f"after {name}", (node.op.name for node in graph.nodes))
-                yield from _listing(graph, "  ")
+
+def describe_passes(model: Model, names: Sequence[str]) -> Iterator[str]:
+    """The graph after the passes with those names, or after all if there are none."""
+    from opsetc.passes import PIPELINE, stages
+
+    wanted = {name.lower().replace("-", " ").replace("_", " ") for name in names or PIPELINE}
+    if unknown := wanted - PIPELINE.keys():
+        raise Error(f"there is no pass {min(unknown)!r}; the passes are {', '.join(map(repr, PIPELINE))}")
+    for name, graph in stages(model.graph):
+        if name in wanted:
+            yield _tally(f"after {name}", (node.op.name for node in graph.nodes))
+            yield from _listing(graph, "  ")
+            wanted.remove(name)
+        if not wanted:
+            break
+
+
+def describe_program(
+    model: Model, options: Options, with_kernels: bool, tir: Sequence[str], assembly: Sequence[str]
+) -> Iterator[str]:
+    """The kernels that the model would get, and the code of those that `tir` and `assembly` choose."""
+    from opsetc.lowering.memory import Weights
+    from opsetc.lowering.program import Program
+    from opsetc.passes import optimise
+
+    with (
+        file_errors(tempfile.gettempdir(), "write temporary files"),
+        tempfile.TemporaryDirectory(prefix="opsetc-") as folder,
+        Path(folder, "weights.bin").open("wb") as weights,
+    ):
+        program = Program(optimise(model.graph), model.input_names, options, Weights(weights), Path(folder))
+        kernels = program.driver.launches
+        if with_kernels:
+            yield f"target: {options.target}; precision: {options.precision}; threads: {options.threads}"
+            yield from _contents(program.driver.arena.size, kernels, True)
+        for choices, code_of in ((tir, program.tir), (assembly, program.assembly)):
+            for number in [number for choice in choices for number in _chosen(kernels, choice)]:
+                yield f"# kernel {number} for {options.target}: {_kernel(kernels[number])}"
+                yield from code_of(number).expandtabs().splitlines()
+
+
+def _chosen(kernels: Kernels, choice: str) -> Sequence[int]:
+    """The kernel with that number, or else those that compute a node with that name."""
+    numbers = range(len(kernels))
+    found = [i for i in numbers if choice == str(i)] or [i for i in numbers if choice in kernels[i]["nodes"]]
+    if found or choice == "all":
+        return found or numbers
+    raise Error(
+        f"none of the {len(kernels)} kernels has the number or the node {choice!r}; --kernels lists them. "
+        "A node that was folded into another, or that only reshapes, has no kernel"
+    )
+
+
+def _contents(arena_bytes: int, kernels: Kernels, with_each: bool) -> Iterator[str]:
+    yield f"arena: {arena_bytes / 1e6:.2f} MB"
+    yield _tally("kernels", map(kernel_kind, kernels))
+    if with_each:
+        yield from (f"{number:5}  {_kernel(kernel)}" for number, kernel in enumerate(kernels))
+
+
+def _kernel(kernel: Mapping[str, Any]) -> str:
+    settings = [f"{key}={value}" for key, value in kernel.get("parameters", {}).items() if key != "algorithm"]
+    settings += ["tuned"] * kernel.get("tuned", False)
+    call = kernel_kind(kernel) + f"({', '.join(settings)})" * bool(settings)
+    return f"{kernel['output']} = {call}" + f"  # {', '.join(map(repr, kernel['nodes']))}" * bool(kernel["nodes"])
 
 
 def _ports(inputs: Iterable[TensorInfo], outputs: Iterable[TensorInfo]) -> list[str]:

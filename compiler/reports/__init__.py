@@ -1,0 +1,1 @@
+"""A model's profile, and the forms that it is shown in."""

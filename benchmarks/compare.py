@@ -10,14 +10,15 @@ OpenVINO, TFLite models beside LiteRT. A ratio is the faster peer's time over ou
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import fresh_process
 import numpy as np
 import runners
+import tables
 
 import opsetc
 from opsetc.cli.arrays import read_inputs
@@ -28,12 +29,6 @@ PEERS = {
 }
 # The accuracy contract: a share of the largest output, or so many times what the peers differ by.
 CONTRACT = {"f32": (1e-4, 10), "fast": (1e-3, 500), "int8": (1e-4, 2)}
-PEAK_MEMORY = """
-import sys, numpy, runners
-run = getattr(runners, sys.argv[1])(sys.argv[2], dict(numpy.load(sys.argv[3])), int(sys.argv[4]))
-run(), run()
-print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
-"""
 
 
 def errors(got, want):
@@ -58,13 +53,6 @@ def check(label, got, want, spread, contract):
         )
         if not error <= bound:
             sys.exit(f"{label}: an output is off by {error:.3g}, and the bound is {bound:.3g}")
-
-
-def peak_megabytes(runner, path, feeds, threads, folder):
-    """Of a process of its own that loads the model and runs it."""
-    np.savez(folder / "feeds.npz", **feeds)
-    command = [sys.executable, "-c", PEAK_MEMORY, runner.__name__, path.resolve(), folder / "feeds.npz", str(threads)]
-    return int(subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, check=True).stdout) / 1024
 
 
 def variants(path, shapes, threads, arguments):
@@ -107,9 +95,8 @@ def measure(path, threads, arguments, folder):
     row["seconds"] = runners.take_turns(calls, arguments.rounds, arguments.seconds)
     if arguments.memory:
         for name, make in (PEERS[path.suffix] | {"opsetc": runners.library}).items():
-            row["memory"][name] = peak_megabytes(
-                make, folder / "opsetc.so" if name == "opsetc" else for_peers, feeds, threads, folder
-            )
+            source = folder / "opsetc.so" if name == "opsetc" else for_peers
+            row["memory"][name] = fresh_process.start(make, source, feeds, threads)["peak"] / 1e6
     return row
 
 
@@ -130,9 +117,7 @@ def print_table(rows):
     lines = [cells(row) for row in rows]
     means = {name: statistics.geometric_mean(ratios(row).get(name, np.nan) for row in rows) for name in ratios(rows[0])}
     lines.append({"Model": "geometric mean"} | {name: f"{mean:.2f}x" for name, mean in means.items()})
-    print(f"\n{rows[0]['threads']} thread(s)\n\n| {' | '.join(lines[0])} |\n|{'---|' * len(lines[0])}")
-    for line in lines:
-        print(f"| {' | '.join(line.get(column, '') for column in lines[0])} |")
+    tables.print_table(f"{rows[0]['threads']} thread(s)", lines)
 
 
 def draw_chart(rows, path):

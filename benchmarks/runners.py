@@ -22,23 +22,28 @@ def with_static_inputs(path, feeds, folder):
     return folder / "static.onnx"
 
 
-def onnx_runtime(path, feeds, threads):
+def onnx_runtime(path, feeds, threads, cache=None):
+    """The first call with a `cache` folder saves the optimised model there, and later ones start from it."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
+    if cache and os.path.exists(saved := os.path.join(cache, "optimised.ort")):
+        path, options.graph_optimization_level = saved, ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif cache:
+        options.optimized_model_filepath = saved
     session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda: session.run(None, feeds)
 
 
-def openvino(path, feeds, threads, precision="f32"):
+def openvino(path, feeds, threads, precision="f32", cache=None):
+    """Likewise, with OpenVINO's cache of compiled models."""
     import openvino as ov
 
-    core = ov.Core()
-    model = core.read_model(path)
-    arrays = [feeds[name] for port in model.inputs for name in port.names if name in feeds]
     config = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(model, "CPU", config).create_infer_request()
+    model = ov.Core().compile_model(path, "CPU", config | ({"CACHE_DIR": cache} if cache else {}))
+    arrays = [feeds[name] for port in model.inputs for name in port.names if name in feeds]
+    request = model.create_infer_request()
     return lambda: list(request.infer(arrays, share_inputs=True, share_outputs=True).values())
 
 

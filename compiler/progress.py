@@ -1,4 +1,4 @@
-"""Showing how far a long job has come. Reporting is one assignment, and nothing heavy is imported until a bar is due."""
+"""Showing how far a long job has come. A report is one assignment, and rich is imported only when a bar is due."""
 
 from __future__ import annotations
 

@@ -1,5 +1,9 @@
+import json
+import platform
+import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -86,3 +90,60 @@ def test_wrong_usage(opsetc_command):
 def test_errors_have_no_traceback():
     result = subprocess.run([sys.executable, "-m", "opsetc", "bench", "absent.so"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "error: absent.so: cannot read: No such file or directory\n")
+
+
+def test_inspect_shows_one_pass(opsetc_command):
+    printed = opsetc_command("inspect", "my net.ONNX", "--pass", "kernel-forms")
+    assert printed.startswith("after kernel forms: ") and printed.count("after ") == 1
+    assert "'layout'" in opsetc_command("inspect", "my net.ONNX", "--pass", "polish", status=1)
+
+
+def test_inspect_lists_the_kernels_that_the_library_gets(opsetc_command):
+    options = ("--target", "x86-64-v3,x86-64-v4", "--threads", "3", "--precision", "fast", "--shape", "x=40,3")
+    opsetc_command("compile", "my net.ONNX", "-o", "net.so", *options)
+    planned, built = (
+        re.findall(r"^ +\d+  .*", opsetc_command("inspect", *arguments), re.MULTILINE)
+        for arguments in (("my net.ONNX", *options), ("net.so", "--kernels"))
+    )
+    assert planned == built and sum("'head'" in line for line in built) == 2
+    assert "give the model" in opsetc_command("inspect", "net.so", "--asm", "0", status=2)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("x86-64-v3", "vfmadd.*ymm"), ("cortex-a76", r"fmla\s+v")])
+def test_inspect_shows_code_by_number_or_node(opsetc_command, target, instruction):
+    inspect = partial(opsetc_command, "inspect", "my net.ONNX", "--target", target, "--shape", "x=40,3")
+    number = re.search(r"(\d+)  .*'head'", inspect())[1]
+    assert re.search(instruction, inspect("--asm", "head"))
+    assert inspect("--asm", number) == inspect("--asm", "head")
+    assert "prim_func" in inspect("--tir", "head")
+    assert "the number or the node '7'" in inspect("--tir", "7", status=1)
+
+
+def test_names_stay_text_on_a_terminal(opsetc_command):
+    model = onnx.parser.parse_model(MODEL)
+    name = model.graph.node[1].name = "two\nlines \x1b[2J[bold]"
+    model.graph.node[1].output[0] = model.graph.output[0].name = f"{name} out"
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = f"{name} size"
+    onnx.save(model, "odd.onnx")
+    for arguments in (
+        ("inspect", "odd.onnx", "--passes", "--kernels", "--tir", name, "--asm", "all"),
+        ("bench", "odd.onnx", "--profile", "--seconds", "0"),
+    ):
+        printed = opsetc_command(*arguments)
+        assert r"two\nlines \x1b[2J[bold]" in printed and "\x1b" not in printed and "two\n" not in printed
+
+
+def test_bench_writes_a_page_and_a_trace(opsetc_command, tmp_path):
+    bench = partial(opsetc_command, "bench", "my net.ONNX", "--seconds", "0", "--threads", "1", "--shape", "x=64,3")
+    bench("--html", "a page.HTML", "--trace", "trace.json")
+    page = (tmp_path / "a page.HTML").read_text()
+    assert "<circle" in page and re.search(r"memory, [\d.]+ GB/s", page) and re.search(r"f32 peak, [\d.]+ GFLOPS", page)
+    assert "head" in [event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert "would replace an input" in bench("--html", "my net.ONNX", status=1)
+    assert "cannot write" in bench("--trace", "absent/trace.json", status=1)
+
+
+def test_bench_refuses_what_it_cannot_time(opsetc_command):
+    foreign = "aarch64" if platform.machine() == "x86_64" else "x86-64-v2"
+    assert "under qemu" in opsetc_command("bench", "my net.ONNX", "--target", foreign, status=1)
+    assert "are for a model" in opsetc_command("bench", "net.so", "--precision", "fast", status=2)

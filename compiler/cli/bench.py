@@ -1,11 +1,24 @@
 """`opsetc bench`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import opsetc
-from opsetc.cli.arguments import Inputs, Runnable, Threads, is_model, parse_shapes, shape_option
+from opsetc.cli.arguments import (
+    Inputs,
+    Precision,
+    PrecisionOption,
+    Records,
+    Runnable,
+    Target,
+    Threads,
+    is_model,
+    parse_shapes,
+    refuse_to_overwrite,
+    shape_option,
+)
 
 
 def command(
@@ -17,19 +30,58 @@ def command(
     threads: Threads = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 2,
     profile: Annotated[bool, typer.Option("--profile", help="Also show each kernel's time and share of peak.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Write the profile as a page, with a roofline plot.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the profile as a JSON trace for Perfetto.")] = None,
+    target: Target = "host",
+    precision: PrecisionOption = Precision.f32,
+    records: Records = None,
 ) -> None:
-    """Time a library, on made-up inputs unless some are given."""
+    """Time a library or a model, on made-up inputs unless some are given."""
     from opsetc.cli import arrays, timing
     from opsetc.errors import located
     from opsetc.runtime.signature import in_order, sample_inputs
 
     shapes = parse_shapes(shape, are_numbers=True)
-    module = opsetc.compile(file, shapes=shapes, threads=threads) if is_model(file) else opsetc.load(file, threads)
+    for output, other in ((html, trace), (trace, None)):
+        if output:
+            refuse_to_overwrite(output, file, records, other, *(Path(x.rpartition("=")[2]) for x in input or ()))
+    if is_model(file):
+        module = opsetc.compile(file, target, shapes, precision.value, records, threads)
+    elif (target, precision, records) != ("host", Precision.f32, None):
+        raise typer.BadParameter("--target, --precision and --records are for a model; a library is compiled already")
+    else:
+        module = opsetc.load(file, threads)
     with located(file):
+        if module.is_emulated:
+            raise opsetc.Error(
+                f"code for {module.description['target']} runs here under qemu, whose times mean nothing: "
+                "time it on its own machine"
+            )
         feeds = arrays.read_inputs(input, module.inputs) if input else sample_inputs(module.inputs, shapes)
         for info, array in zip(module.inputs, in_order(module.inputs, feeds)):
             if not info.is_static:
-                print(f"{info.name} has the shape {array.shape}")
-        print(timing.benchmark(module, feeds, seconds))
-        if profile:
-            timing.print_profile(module, feeds, threads)
+                print(f"input {info.name!r} has the shape {array.shape}")
+        call_seconds = timing.time_calls(module, feeds, seconds)
+        if not (profile or html or trace):
+            return
+        from opsetc.reports.profile import measure
+
+        measured = measure(file.name, module, feeds, threads)
+    if profile:
+        timing.print_profile(measured)
+    if trace:
+        from opsetc.reports.trace import trace_text
+
+        _write(trace, trace_text(measured))
+    if html:
+        from opsetc.reports.page import measure_bandwidths, page_text
+
+        _write(html, page_text(measured, measure_bandwidths(measured), call_seconds))
+
+
+def _write(path: Path, text: str) -> None:
+    from opsetc.files import replacing
+
+    with replacing(path) as draft:
+        draft.write_text(text, "utf-8")
+    print(f"wrote {path}")

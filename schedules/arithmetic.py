@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opsetc.dtypes import item_size
 from opsetc.relay_ops.kernel import Expr
-from opsetc.relay_ops.kernel.expr import intrinsic
+from opsetc.relay_ops.kernel.expr import intrinsic, tirx
 from opsetc.targets import Cpu
 
 
@@ -59,6 +59,19 @@ def integer_arithmetic(cpu: Cpu, left: str, right: str | None) -> Arithmetic:
     return bytes_by(4, left if left in cpu.byte_factors else cpu.byte_factors[0])
 
 
+def widening_product(a: Expr, b: Expr) -> Expr:
+    """i16 times i16 as i32, on NEON. Left to itself, LLVM may widen the factors first and multiply at half the rate."""
+    if a.lanes % 4:
+        return a.astype("int32") * b.astype("int32")
+
+    def product(lanes: range) -> Expr:
+        x, y = a.shuffle(lanes), b.shuffle(lanes)
+        return Expr(tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.smull", x.tir, y.tir), "int32", 4, [x, y])
+
+    first, *others = (product(range(start, start + 4)) for start in range(0, a.lanes, 4))
+    return first.shuffle(range(a.lanes), *others)
+
+
 def _on_x86(arithmetic: Arithmetic, cpu: Cpu, total: Expr, left: Expr, right: Expr) -> Expr:
     if cpu.has_byte_dots:
         name = "vpdpwssd" if arithmetic == PAIRS else "vpdpbusd"
@@ -69,7 +82,7 @@ def _on_x86(arithmetic: Arithmetic, cpu: Cpu, total: Expr, left: Expr, right: Ex
 
 def _on_aarch64(arithmetic: Arithmetic, cpu: Cpu, total: Expr, left: Expr, right: Expr) -> Expr:
     if arithmetic == HALVES:
-        return total + right.astype("int32") * left.astype("int32")
+        return total + widening_product(right, left)
     signs = "us" if arithmetic.left == "uint8" else "s"
     if arithmetic.is_matrix:
         return intrinsic(f"llvm.aarch64.neon.{signs}mmla", total, left, right)

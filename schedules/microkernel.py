@@ -15,7 +15,7 @@ import numpy as np
 
 from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim
-from opsetc.relay_ops.kernel import Code, Expr, Tensor, const
+from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, maximum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.arithmetic import F32, HALVES, Arithmetic
 from opsetc.schedules.layer import is_unit
@@ -35,7 +35,7 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, arithmetic: Arithmetic = F32) -
         rows += rows % 2
     if cpu.multiplies_by_lane:
         # LLVM spills unless it has one more. A factor of 16 bits must be in the first 16 registers, which takes slack.
-        return rows * vectors + rows + vectors + (3 if arithmetic == HALVES else 1) <= cpu.registers
+        return rows * vectors + rows + max(vectors, 2) + (3 if arithmetic == HALVES else 1) <= cpu.registers
     spares = 1 if arithmetic.is_fused(cpu) else 2  # for the broadcast, and for the product
     return rows * vectors + (vectors if rows > 1 else 0) + spares <= cpu.registers
 
@@ -122,6 +122,9 @@ class RegisterTile:
             self._steps(left, right, first, count)
 
         whole = code.index(steps // group)
+        if is_grouped and isinstance(whole, int) and whole:
+            # LLVM would unroll a short loop, load its weights once for all tiles, and then have to spill them.
+            whole = code.let(maximum(code.table(np.array([whole]))[0], 1))
         for number in code.loop(whole, unroll=isinstance(steps, int) and steps <= 4):
             take(number * group, group)
         if not isinstance(steps, int):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +18,7 @@ from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.relay_ops.movement import is_inside
 from opsetc.relay_ops.pooling import Pool
 from opsetc.relay_ops.windows import windows_of
+from opsetc.schedules.arithmetic import widening_product
 from opsetc.schedules.choices import Template, choose
 from opsetc.schedules.costs import typical
 from opsetc.schedules.layer import Layer
@@ -170,6 +172,7 @@ class SlidingKernel:
         weights = (
             [code.let(self.weights.vector([*taps, tap + k, channel], lanes)) for k in offsets] if self.weights else []
         )
+        multiply = operator.mul if self.sum_type == self.dtype else widening_product
         uses: dict[int, list[tuple[int, int]]] = {}
         for i, k in np.ndindex(len(totals), len(offsets)):
             uses.setdefault(i * axis.stride + k * axis.dilation, []).append((i, k))
@@ -178,10 +181,6 @@ class SlidingKernel:
                 continue
             element: Expr = row.load(distance * self.x.strides[-2], lanes).astype(self.dtype)
             element = code.let(element - const(self.zero_point, self.dtype) if self.zero_point else element)
-            element = element.astype(self.sum_type)
             for i, k in users:
-                totals[i].set(
-                    element * weights[k].astype(self.sum_type) + totals[i]
-                    if weights
-                    else combine(self.kind, totals[i], element)
-                )
+                term = multiply(element, weights[k]) if weights else element
+                totals[i].set(term + totals[i] if weights else combine(self.kind, totals[i], term))

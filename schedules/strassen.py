@@ -5,7 +5,7 @@ The sums of the weights' quadrants are formed in cache as they are needed, so th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -79,7 +79,8 @@ class Strassen(ProductTemplate):
         products = (
             pairs * 7 * count * (half * step_cycles(cpu, self.rows, self.vectors) + self.chunks * (2 * cells + 20))
         )
-        sums = pairs * (blocks * 7 * half * self.vectors + count * cells * 16)
+        summing = 1 + cpu.multiplies_by_lane * 2 / cpu.loads_a_cycle  # there it is a pass of its own
+        sums = pairs * (blocks * 7 * half * self.vectors * summing + count * cells * 16)
         left = 7 * 4 * count * self.rows * half
         rereads = 0.3 * pairs * left / cpu.l3_bandwidth * (left / blocks > cpu.l2_bytes / 3)
         weights = streaming_cycles(options, 4 * layer.depth * layer.columns, blocks, left / blocks, products)
@@ -125,12 +126,8 @@ class Strassen(ProductTemplate):
         second = code.table(np.array(others))
         factors = code.table(np.array([x[q] * (q != x.index(1)) for x, q in zip(RIGHT, others)], "float32"))
 
-        def multiply(operand: Tensor, source: Tensor, chunk: Int, which: Int, tile: Int, is_first: bool) -> None:
-            registers, partial = RegisterTile(code, cpu, rows, width), sums.at(which, tile * rows).view([rows, width])
-            with code.when(chunk == 0):
-                registers.fill()
-            with code.otherwise():
-                registers.fill(lambda *cell: partial.vector(cell, lanes))
+        def summer(source: Tensor, which: Int) -> Callable[[Int, int], Expr]:
+            """Forms a vector of that right factor, and leaves it in `right`."""
             a, b = (source.at(code.let(table[which])).view([run, width]) for table in (added, second))
             factor = code.let(factors[which])
 
@@ -139,13 +136,21 @@ class Strassen(ProductTemplate):
                 right[step, column] = total
                 return total
 
+            return summed
+
+        def multiply(operand: Tensor, source: Tensor, chunk: Int, which: Int, tile: Int, is_first: bool) -> None:
+            registers, partial = RegisterTile(code, cpu, rows, width), sums.at(which, tile * rows).view([rows, width])
+            with code.when(chunk == 0):
+                registers.fill()
+            with code.otherwise():
+                registers.fill(lambda *cell: partial.vector(cell, lanes))
             weights_ahead = prefetcher(
                 code, source.view([0], None, source.size + (which * self.tiles + tile) * (run * share)), share
             )
             rows_ahead = prefetcher(code, operand.view([0], None, operand.size), rows)
             registers.accumulate(
                 [operand.at(row) for row in range(rows)],
-                summed if is_first else right,
+                summer(source, which) if is_first else right,
                 run,
                 [weights_ahead, rows_ahead],
             )
@@ -155,9 +160,14 @@ class Strassen(ProductTemplate):
             tiles = piece_length(code, count, block, self.tiles)
             with code.outlined():
                 for chunk, which in code.grid(self.chunks, 7):
-                    # The first tile forms the sum of the weights as it multiplies, and leaves it for the others.
-                    multiply(left.at(block, chunk, which, 0), weights.at(pair, chunk), chunk, which, 0, True)
-                    for tile in code.loop(1, tiles):
+                    if cpu.multiplies_by_lane:  # the rows' vectors leave no registers to form sums in
+                        summed = summer(weights.at(pair, chunk), which)
+                        for step in code.loop(run):
+                            for column in range(0, width, lanes):
+                                summed(step, column)
+                    else:  # the first tile forms the sum of the weights as it multiplies, and leaves it for the others
+                        multiply(left.at(block, chunk, which, 0), weights.at(pair, chunk), chunk, which, 0, True)
+                    for tile in code.loop(0 if cpu.multiplies_by_lane else 1, tiles):
                         multiply(left.at(block, chunk, which, tile), weights.at(pair, chunk), chunk, which, tile, False)
 
             for row, column in code.grid(tiles * rows, self.vectors):

@@ -10,6 +10,7 @@ import argparse
 import re
 import statistics
 import subprocess
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +24,8 @@ from rich.table import Table
 import opsetc
 from opsetc.compilation import options_for
 from opsetc.graph.model import Model
-from opsetc.lowering.build import Build
+from opsetc.lowering.memory import Weights
+from opsetc.lowering.program import Program
 from opsetc.passes import optimise
 
 MCA = "llvm-mca-22"
@@ -113,7 +115,9 @@ def layer_loops(model: Model, target: str) -> Iterator[tuple[str, str, list[Loop
 
     The main loop comes first. The others serve a narrower last panel, a border, or another layer of a band.
     """
-    program = Build(model, optimise(model.graph), options_for(target, "f32", 1)).program
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "weights").open("wb") as file:
+        options = options_for(target, "f32", 1)
+        program = Program(optimise(model.graph), model.input_names, options, Weights(file), Path(folder))
     for i in {tuple(kernels): i for i, kernels in enumerate(program.driver.launched)}.values():
         step, by_kind = program.driver.launches[i], defaultdict(list)
         for loop in inner_loops(program.assembly(i)) if "algorithm" in step else ():

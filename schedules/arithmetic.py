@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from opsetc.dtypes import item_size
 from opsetc.relay_ops.kernel import Expr
-from opsetc.relay_ops.kernel.expr import intrinsic, tirx
+from opsetc.relay_ops.kernel.expr import intrinsic
+from opsetc.schedules.neon import widening_product
 from opsetc.targets import Cpu
 
 
@@ -59,19 +60,6 @@ def integer_arithmetic(cpu: Cpu, left: str, right: str | None) -> Arithmetic:
     return bytes_by(4, left if left in cpu.byte_factors else cpu.byte_factors[0])
 
 
-def widening_product(a: Expr, b: Expr) -> Expr:
-    """i16 times i16 as i32, on NEON. Left to itself, LLVM may widen the factors first and multiply at half the rate."""
-    if a.lanes % 4:
-        return a.astype("int32") * b.astype("int32")
-
-    def product(lanes: range) -> Expr:
-        x, y = a.shuffle(lanes), b.shuffle(lanes)
-        return Expr(tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.smull", x.tir, y.tir), "int32", 4, [x, y])
-
-    first, *others = (product(range(start, start + 4)) for start in range(0, a.lanes, 4))
-    return first.shuffle(range(a.lanes), *others)
-
-
 def _on_x86(arithmetic: Arithmetic, cpu: Cpu, total: Expr, left: Expr, right: Expr) -> Expr:
     if cpu.has_byte_dots:
         name = "vpdpwssd" if arithmetic == PAIRS else "vpdpbusd"
@@ -86,5 +74,5 @@ def _on_aarch64(arithmetic: Arithmetic, cpu: Cpu, total: Expr, left: Expr, right
     signs = "us" if arithmetic.left == "uint8" else "s"
     if arithmetic.is_matrix:
         return intrinsic(f"llvm.aarch64.neon.{signs}mmla", total, left, right)
-    # LLVM finds the form that takes a lane only if that is the second factor of sdot. It is the first of sudot.
+    # The words are a lane of a register. sdot takes that as its second factor, and usdot's unsigned one is its first.
     return intrinsic(f"llvm.aarch64.neon.{signs}dot", total, *((left, right) if signs == "us" else (right, left)))

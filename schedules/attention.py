@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from opsetc.graph import Node, dims
 from opsetc.relay_ops.kernel import Tensor, broadcast_index, const, select, unravel
 from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.relay_ops.movement import order_of
 from opsetc.schedules.costs import typical
 from opsetc.schedules.loops import piece_length, tile_rows, vectors
 from opsetc.schedules.microkernel import RegisterTile, panels, tile_shapes
-from opsetc.schedules.products import is_static_transpose
 from opsetc.schedules.rows import exponentiate_row
 from opsetc.schedules.site import Site, schedule
 from opsetc.schedules.transposition import pack_panel
@@ -43,7 +43,10 @@ def head_matrix(x: Tensor, head: Int, batch: Sequence[dims.Dim]) -> Tensor:
 
 
 @schedule(
-    "attention", accepts=_is_attention, has_epilogue=True, absorbs=lambda anchor, i, x: i < 3 and is_static_transpose(x)
+    "attention",
+    accepts=_is_attention,
+    has_epilogue=True,
+    absorbs=lambda anchor, i, x: i < 3 and bool(order_of(x.outputs[0])),
 )
 def attention(site: Site) -> None:
     code, cpu, lanes = site.code, site.cpu, site.cpu.lanes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opsetc.relay_ops.kernel.dialect import Dialect
-from opsetc.relay_ops.kernel.expr import Expr, intrinsic, let, unify
+from opsetc.relay_ops.kernel.expr import Expr, intrinsic, let, tirx, unify
 
 
 class NeonDialect(Dialect):
@@ -20,12 +20,21 @@ class NeonDialect(Dialect):
         return _by_vectors("srshl", *unify(a, -b))
 
 
+def widening_product(a: Expr, b: Expr) -> Expr:
+    """i16 times i16 as i32. Left to itself, LLVM may widen the factors first and multiply at half the rate."""
+    return a.astype("int32") * b.astype("int32") if a.lanes % 4 else _by_vectors("smull", a, b)
+
+
 def _by_vectors(instruction: str, a: Expr, b: Expr) -> Expr:
-    """LLVM does not split these into vectors of four lanes."""
+    """An instruction that gives four i32. LLVM does not split longer vectors for it."""
+
+    def call(x: Expr, y: Expr) -> Expr:
+        tir = tirx.call_llvm_pure_intrin("int32x4", f"llvm.aarch64.neon.{instruction}", x.tir, y.tir)
+        return Expr(tir, "int32", 4, [x, y])
 
     def split(a: Expr, b: Expr) -> Expr:
         parts = [range(start, start + 4) for start in range(0, a.lanes, 4)]
-        first, *others = (intrinsic(f"llvm.aarch64.neon.{instruction}", a.shuffle(x), b.shuffle(x)) for x in parts)
+        first, *others = (call(a.shuffle(x), b.shuffle(x)) for x in parts)
         return first.shuffle(range(a.lanes), *others)
 
     return let(a, lambda a: let(b, lambda b: split(a, b)))

@@ -12,8 +12,7 @@ from opsetc.dtypes import Array
 from opsetc.graph import Node, dims
 from opsetc.relay_ops.kernel import Tensor, broadcast_index, unravel
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides
-from opsetc.relay_ops.movement import Concat, Transpose
-from opsetc.relay_ops.shapes import static_ints
+from opsetc.relay_ops.movement import Concat, order_of
 from opsetc.relay_ops.windows import Window, windows_of
 from opsetc.schedules.choices import choose
 from opsetc.schedules.direct import Direct, Matrices, Scaled
@@ -26,10 +25,6 @@ from opsetc.schedules.winograd import Winograd
 TEMPLATES = (Direct, Matrices, Scaled, Winograd, Strassen, Sparse)
 MOST_JOINED = 4  # each input of an absorbed concatenation gets its own copy of the inner loops
 FEW_CHANNELS = 8
-
-
-def is_static_transpose(node: Node) -> bool:
-    return isinstance(node.op, Transpose) and bool(static_ints(node.inputs[1]))
 
 
 def _is_convolution(node: Node) -> bool:
@@ -51,7 +46,12 @@ def _convolution_absorbs(anchor: Node, position: int, producer: Node) -> bool:
     axes = windows_of(anchor)
     overlap = math.prod(axis.kernel / axis.stride for axis in axes)
     is_unpadded = not any(axis.is_padded for axis in axes)
-    return is_static_transpose(producer) and dims.certain(x.shape[-1] <= FEW_CHANNELS) and overlap <= 9 and is_unpadded
+    return (
+        bool(order_of(producer.outputs[0]))
+        and dims.certain(x.shape[-1] <= FEW_CHANNELS)
+        and overlap <= 9
+        and is_unpadded
+    )
 
 
 @schedule(
@@ -114,7 +114,9 @@ def _is_matmul(node: Node) -> bool:
     return a.dtype == "float32" and a.shape[-1] != 0 and (b.foldable or b.shape[-1] != 1)
 
 
-@schedule("matmul", accepts=_is_matmul, has_epilogue=True, absorbs=lambda anchor, position, x: is_static_transpose(x))
+@schedule(
+    "matmul", accepts=_is_matmul, has_epilogue=True, absorbs=lambda anchor, position, x: bool(order_of(x.outputs[0]))
+)
 def matmul(site: Site) -> None:
     product = matmul_product(site)
     choose(site, product.layer, TEMPLATES).write(product)

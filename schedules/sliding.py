@@ -18,11 +18,11 @@ from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.relay_ops.movement import is_inside
 from opsetc.relay_ops.pooling import Pool
 from opsetc.relay_ops.windows import windows_of
-from opsetc.schedules.arithmetic import widening_product
 from opsetc.schedules.choices import Template, choose
 from opsetc.schedules.costs import typical
 from opsetc.schedules.layer import Layer
 from opsetc.schedules.loops import smaller, vectors
+from opsetc.schedules.neon import widening_product
 from opsetc.schedules.options import Options
 from opsetc.schedules.products import convolution_product
 from opsetc.schedules.site import Site, schedule

@@ -47,8 +47,11 @@ _CORES = (
     (("neoverse-n", "ampere"), _SERVER),
     (("neoverse-v", "cortex-x", "grace", "apple-m", "oryon"), _WIDE),
 )
+# LLVM schedules these as a Cortex-A57, which has half of their FMA units. Neoverse N1 is a Cortex-A76 for servers.
+_BETTER_MODELS = dict.fromkeys(["cortex-a76", "cortex-a76ae", "cortex-a77"], "neoverse-n1")
 
 
 def with_features(name: str, features: set[str]) -> Cpu:
     core = next((core for prefixes, core in _CORES if name.startswith(prefixes)), BASELINE)
-    return replace(core, name=name, model=name, features=tuple(x for x in FEATURES if x in features))
+    model = _BETTER_MODELS.get(name, name)
+    return replace(core, name=name, model=model, features=tuple(x for x in FEATURES if x in features))

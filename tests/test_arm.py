@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layers import check_candidates, layer, windows
 
 import opsetc
-from layers import check_candidates, layer, windows
 from opsetc.compilation import options_for
 from opsetc.graph import constant
 from opsetc.lowering.build import Build

@@ -100,8 +100,9 @@ def _folded(node: Node) -> tuple[Value, ...] | None:
     if all(value.foldable for value in node.outputs):
         budget = max(FOLD_ANYTHING_BYTES, FOLD_GROWTH * sum(x.nbytes for x in node.inputs if x.is_static))
         if all(not value.is_static or value.nbytes <= budget for value in node.outputs):
-            outputs, node.outputs = node.outputs, ()  # with no cycle, its arrays are freed without the collector
-            return tuple(value.folded() for value in outputs)
+            constants = tuple(value.folded() for value in node.outputs)
+            node.outputs = ()  # with no cycle, its arrays are freed without waiting for the collector
+            return constants
         for value in node.outputs:
             value.foldable = False
     elif first and first.symbolic is not None and not isinstance(node.op, Dims):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from opsetc.opsets.partial_shapes import Dimension, PartialShape, Shape, Symbol
     from opsetc.relax import to_relax
     from opsetc.runtime.module import Module, load
+    from opsetc.tuning.export import export_tuning
+    from opsetc.tuning.results import import_tuning
     from opsetc.tuning.tuner import tune
     from opsetc.verification import verify
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "compile": "compilation",
     "Dimension": "opsets.partial_shapes",
+    "export_tuning": "tuning.export",
+    "import_tuning": "tuning.results",
     "Input": "opsets.node",
     "interpret": "interpreter",
     "load": "runtime.module",
@@ -62,6 +66,8 @@ __all__ = [
     "Symbol",
     "Type",
     "compile",
+    "export_tuning",
+    "import_tuning",
     "interpret",
     "load",
     "read",

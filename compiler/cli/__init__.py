@@ -9,7 +9,7 @@ import sys
 import typer
 
 import opsetc
-from opsetc.cli import bench, compile, convert, inspect, run, tune, verify
+from opsetc.cli import bench, compile, convert, inspect, rpc, run, tune, verify
 
 app = typer.Typer(
     help="Compile neural networks into small standalone libraries.",
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for module in (compile, run, bench, tune, inspect, verify, convert):
     app.command(module.__name__.rpartition(".")[2])(module.command)
+app.add_typer(rpc.app, name="rpc")
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from opsetc.dtypes import OPAQUE, Array
 from opsetc.errors import Error, InputError, file_errors
 from opsetc.files import replacing
+from opsetc.reports.names import printable
 from opsetc.runtime.signature import TensorInfo
 
 
@@ -66,4 +67,4 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
 
 def summary(name: str, array: Array) -> str:
     values = np.array2string(array.ravel(), precision=5, threshold=8, edgeitems=3, max_line_width=200)
-    return f"{TensorInfo(name, array.shape, array.dtype)} {values}"
+    return f"{TensorInfo(printable(name), array.shape, array.dtype)} {values}"

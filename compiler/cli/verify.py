@@ -37,6 +37,7 @@ def command(
 ) -> None:
     """Compare compiled code with a reference, and name the first node that departs."""
     from opsetc.cli.arrays import read_inputs
+    from opsetc.reports.names import printable
 
     shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
     result = opsetc.verify(
@@ -53,5 +54,5 @@ def command(
         every_tensor=every_tensor,
         seed=seed,
     )
-    print(result)
+    print(*map(printable, str(result).split("\n")), sep="\n")
     raise typer.Exit(0 if result else 1)

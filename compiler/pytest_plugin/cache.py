@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from opsetc.compilation import compile, options_for
+from opsetc.compilation import compile, variant_options
 from opsetc.errors import Error, file_errors
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
@@ -46,9 +46,8 @@ class Cache:
     ) -> Module:
         """As `opsetc.compile`, through the folder. Each call gives a new module, with fresh state."""
         model = read(model, shapes, outputs)
-        with file_errors(records, "read"):
-            tuned = None if records is None else Path(records).read_bytes()
-        key = self._limit and key_of(model, options_for(target, precision, threads), tuned, threads, name, others)
+        variants = variant_options(target, precision, threads, records)  # with the settings that the records choose
+        key = self._limit and key_of(model, variants, threads, name, others)
 
         def build() -> Module:
             self.misses += 1

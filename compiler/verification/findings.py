@@ -33,12 +33,13 @@ class Departure:
     ops: tuple[str, ...]  # what it was read as
     verdict: Verdict
     cause: str  # the stage of the compiler at which the difference appears
-    needs_neighbours: bool  # whether the node is right when every tensor is an output
+    partners: tuple[str, ...]  # if the fault vanishes when every tensor is an output, the nodes that this one reads
 
     def __str__(self) -> str:
         lines = [f"the first node that departs is {self.node!r} ({', '.join(self.ops)})", f"tensor {self.verdict}"]
-        if self.needs_neighbours:
-            lines.append("it is right when every tensor is an output, so the fault needs it to be fused or rewritten")
+        if self.partners:
+            partners = " or ".join(map(repr, self.partners))
+            lines.append(f"it is right when every tensor is an output, so suspect its fusion with {partners}")
         return "\n  ".join([*lines, self.cause])
 
 

@@ -18,6 +18,8 @@ from opsetc.dtypes import FLOATS, HALVES, Array, float_info
 from opsetc.errors import Error
 from opsetc.graph import Graph, Node, Value
 from opsetc.progress import report
+from opsetc.relay_ops.convolution import Conv
+from opsetc.relay_ops.matmul import BatchMatMul
 from opsetc.testing import compare, contract_bound, element_errors
 from opsetc.verification.findings import Verdict
 from opsetc.verification.references import Interpreter, Runs, holds, trace
@@ -117,8 +119,7 @@ class Judge:
 
         def smears(node: Node) -> bool:
             arrays = (held[x] for held in self._reference.values for x in node.inputs if x.dtype in FLOATS)
-            is_layer = "Convolution" in node.op.name or "MatMul" in node.op.name
-            return is_layer and not all(np.isfinite(array).all() for array in arrays)
+            return holds(node, (Conv, BatchMatMul)) and not all(np.isfinite(array).all() for array in arrays)
 
         return _downstream(self._graph, smears)
 

@@ -13,7 +13,7 @@ from itertools import chain
 
 from opsetc.graph import Value
 from opsetc.graph.model import Model
-from opsetc.graph.nodes import ancestors
+from opsetc.graph.nodes import Assert, Dims, ancestors
 from opsetc.passes import stages
 from opsetc.progress import report
 from opsetc.verification.findings import Departure, Verdict
@@ -52,10 +52,19 @@ class Search:
             else:
                 good = middle
             middle = (good + bad) // 2
-        node = self._model.tensors[self._steps[bad - 1] if bad else verdict.tensor].node
-        parts = [x for x in self._model.graph.nodes if x is node or (node and node.name and x.name == node.name)]
-        ops = tuple(dict.fromkeys(x.op.name for x in parts if x is node or not x.outputs[0].foldable))
-        return Departure(node.name if node else "", ops, verdict, self._cause(outputs, verdict), not is_exposed)
+        name, ops, sources = self._origin(self._steps[bad - 1] if bad else verdict.tensor)
+        return Departure(name, ops, verdict, self._cause(outputs, verdict), () if is_exposed else sources)
+
+    def _origin(self, tensor: str) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+        """The file's node that gives a tensor, the ops that it was read as, and the nodes that it reads."""
+        last = self._model.tensors[tensor].node
+        if not last:
+            return tensor, (), ()
+        namesakes = (x for x in self._model.graph.nodes if last.name and x.name == last.name)
+        parts = [*(x for x in namesakes if not (x.outputs[0].foldable or isinstance(x.op, Assert | Dims))), last]
+        sources = (x.node.name for part in parts for x in part.inputs if x.node and not x.foldable)
+        ops = tuple(dict.fromkeys(x.op.name for x in parts))
+        return last.name or tensor, ops, tuple(dict.fromkeys(x for x in sources if x != last.name))
 
     @cached_property
     def _wanted(self) -> Runs:

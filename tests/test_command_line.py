@@ -113,8 +113,9 @@ def test_inspect_lists_the_kernels_that_the_library_gets(opsetc_command):
 def test_inspect_shows_code_by_number_or_node(opsetc_command, target, instruction):
     inspect = partial(opsetc_command, "inspect", "my net.ONNX", "--target", target, "--shape", "x=40,3")
     number = re.search(r"(\d+)  .*'head'", inspect())[1]
-    assert re.search(instruction, inspect("--asm", "head"))
-    assert inspect("--asm", number) == inspect("--asm", "head")
+    assembly = inspect("--asm", "head")
+    assert re.search(instruction, assembly) and ".debug_" not in assembly
+    assert inspect("--asm", number) == assembly
     assert "prim_func" in inspect("--tir", "head")
     assert "the number or the node '7'" in inspect("--tir", "7", status=1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -85,7 +86,17 @@ def describe_program(
         for choices, code_of in ((tir, program.tir), (assembly, program.assembly)):
             for number in [number for choice in choices for number in _chosen(kernels, choice)]:
                 yield f"# kernel {number} for {options.target}: {_kernel(kernels[number])}"
-                yield from code_of(number).expandtabs().splitlines()
+                yield from _without_boilerplate(code_of(number).expandtabs().splitlines())
+
+
+def _without_boilerplate(lines: Iterable[str]) -> Iterator[str]:
+    """TVM adds debugging data and its own f16 conversions to every object, which can outweigh a kernel."""
+    is_wanted = True
+    for line in lines:
+        if re.match(r"\s*\.(section|text)\b", line):
+            is_wanted = not re.search(r"\.debug_|\.text\.tvm\.fp16", line)
+        if is_wanted and not re.match(r"\s*\.(loc\s|file\s|cfi_)", line):
+            yield line
 
 
 def _chosen(kernels: Kernels, choice: str) -> Sequence[int]:

@@ -1,6 +1,7 @@
 """Changes to an OpenVINO IR model that leave its XML well formed."""
 
 import copy
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,7 +17,7 @@ WORDS = ["", "true", "false", "none", "numpy", "pdpd", "same_upper", "valid", "c
 def mutated(rng, xml, weights):
     root, weights = ElementTree.fromstring(xml), bytearray(weights)
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
-        change = rng.choice([*[_attribute, _constant, _input_shape] * 3, _wiring, _type, _op_type, _structure])
+        change = rng.choice(CHANGES)
         change(rng, root, weights)
     return ElementTree.tostring(root), bytes(weights)
 
@@ -74,6 +75,14 @@ def _input_shape(rng, root, weights):
     data.set("shape", _changed(rng, shape) if rng.random() < 0.7 else opened)
 
 
+def _all_shapes(rng, root, weights):
+    inputs = root.findall(".//layer[@type='Parameter']/data")
+    shapes = [[int(size) for size in re.findall(r"\d+", data.get("shape", ""))] for data in inputs]
+    change = values.reshaper(rng, rng.choice(shapes or [[]]))
+    for data, shape in zip(inputs, shapes):
+        data.set("shape", ",".join(map(str, change(shape))))
+
+
 def _type(rng, root, weights):
     found, dtype = root.findall(".//data[@element_type]"), rng.choice(list(TYPES))
     old = _some(rng, found).get("element_type")
@@ -107,3 +116,7 @@ def _structure(rng, root, weights):
             parent.append(copy.deepcopy(element))
         else:
             _change_one(rng, element)
+
+
+CHANGES = 3 * [_attribute, _constant, _input_shape, _all_shapes]
+CHANGES += [_wiring, _type, _op_type, _structure]

@@ -13,7 +13,7 @@ def mutated(rng, content):
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
         graph = rng.choice([model.graph, *_graphs(model.graph)])
         nodes = [*graph.node, *(node for function in model.functions for node in function.node)]
-        change = rng.choice([*[_attribute, _constant, _input_shape] * 3, _wiring, _wiring, _type, _op_type, _opset])
+        change = rng.choice(CHANGES)
         if nodes:
             change(rng, model, graph, rng.choice(nodes))
     return model.SerializeToString()
@@ -83,6 +83,13 @@ def _input_shape(rng, model, graph, node):
         info.type.CopyFrom(helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shape))
 
 
+def _all_shapes(rng, model, graph, node):
+    shapes = [[dim.dim_value for dim in info.type.tensor_type.shape.dim] for info in graph.input]
+    change = values.reshaper(rng, rng.choice(shapes or [[]]))
+    for info, shape in zip(graph.input, shapes):
+        info.type.CopyFrom(helper.make_tensor_type_proto(info.type.tensor_type.elem_type, change(shape)))
+
+
 def _type(rng, model, graph, node):
     code = rng.choice(TensorProto.DataType.values())
     if graph.initializer and rng.random() < 0.3:
@@ -111,3 +118,7 @@ def _op_type(rng, model, graph, node):
 
 def _opset(rng, model, graph, node):
     rng.choice(model.opset_import).version = rng.choice([rng.randint(1, 30), values.integer(rng, 13)])
+
+
+CHANGES = 3 * [_attribute, _constant, _input_shape, _all_shapes]
+CHANGES += [_wiring, _wiring, _type, _op_type, _opset]

@@ -15,7 +15,7 @@ def mutated(rng, content):
     model = MODELS[content[4:8]].InitFromPackedBuf(content)
     for _ in range(rng.choice([1, 1, 1, 2, 3])):
         graph = rng.choice(model.subgraphs)
-        change = rng.choice([*[_option, _constant, _shape] * 3, _wiring, _wiring, _type, _op_type, _quantization])
+        change = rng.choice(CHANGES)
         if graph.operators:
             change(rng, model, graph, rng.choice(graph.operators))
     builder = flatbuffers.Builder()
@@ -60,6 +60,13 @@ def _shape(rng, model, graph, operator):
         tensor.shapeSignature = [rng.choice([size, -1]) for size in _listed(tensor.shape)]
 
 
+def _all_shapes(rng, model, graph, operator):
+    inputs = [graph.tensors[i] for i in _listed(graph.inputs)]
+    change = values.reshaper(rng, _listed(rng.choice(inputs or graph.tensors).shape))
+    for tensor in inputs:
+        tensor.shape, tensor.shapeSignature = change(_listed(tensor.shape)), None
+
+
 def _type(rng, model, graph, operator):
     chosen, code = rng.choice(graph.tensors), rng.randrange(20)
     for tensor in rng.choice([[chosen], [x for x in graph.tensors if x.type == chosen.type]]):
@@ -89,3 +96,7 @@ def _quantization(rng, model, graph, operator):
     else:
         tensor.quantization.zeroPoint = values.numbers(rng, _listed(tensor.quantization.zeroPoint))
         tensor.quantization.quantizedDimension = rng.randrange(-1, 5)
+
+
+CHANGES = 3 * [_option, _constant, _shape, _all_shapes]
+CHANGES += [_wiring, _wiring, _type, _op_type, _quantization]

@@ -32,6 +32,21 @@ def numbers(rng, old, bits=64):
     return new
 
 
+def reshaper(rng, example):
+    """A change to apply to the shapes of all inputs, so that they may still fit each other."""
+    old = rng.choice([*example, 1])
+    new = rng.choice([0, 1, integer(rng, old, 32), rng.choice(EDGES[3:12])])
+    return rng.choice(
+        [
+            *[lambda shape: [new if size == old else size for size in shape]] * 4,
+            lambda shape: shape[1:],
+            lambda shape: shape[:-1],
+            lambda shape: [1, *shape],
+            lambda shape: [],
+        ]
+    )
+
+
 def elements(rng, array):
     """A copy of `array` with one element changed, or all."""
     new = np.array(array)

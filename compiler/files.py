@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from opsetc.errors import Error, file_errors
@@ -18,6 +18,9 @@ class _Draft:
         self._destination = Path(os.path.realpath(path))
         if self._destination.exists() and not self._destination.is_file():
             raise Error(f"{path}: cannot write: it is not a regular file")
+        with suppress(FileNotFoundError):
+            # Held open, a large old file is freed after the moves, and not between them.
+            cleanup.callback(os.close, os.open(self._destination, os.O_PATH))
         self._name = self._destination.parent / f".opsetc-{os.urandom(6).hex()}"
         try:
             self._descriptor = os.open(self._name.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)

@@ -89,7 +89,7 @@ def _useful_threads(program: Program) -> int:
     if program.options.gpu:
         return 1
     counts = (
-        min(x.tasks, round(x.tasks * x.work / SMALLEST_SHARE)) if isinstance(x.tasks, int) else _ANY_NUMBER
+        min(x.tasks, round(x.tasks * max(x.work, 1) / SMALLEST_SHARE)) if isinstance(x.tasks, int) else _ANY_NUMBER
         for x in program.driver.kernels
     )
     return min(max([1, *counts]), _ANY_NUMBER)

@@ -1,8 +1,12 @@
 import json
 import os
+import resource
+import shutil
 import signal
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +18,7 @@ from opsetc.relay_ops.windows import Window
 from opsetc.schedules import Options
 from opsetc.schedules.direct import Direct
 from opsetc.targets import resolve_target
-from opsetc.tuning import tuner
+from opsetc.tuning import trials, tuner
 from opsetc.tuning.isolation import Failure, run_isolated
 from opsetc.tuning.records import Record, append_records, chosen_settings, read_records
 from support import assert_close, model_of, noise
@@ -56,14 +60,14 @@ def test_tuning_makes_records_that_compile_uses_and_a_second_run_extends(tmp_pat
     assert [x["parameters"] for x in module.description["kernels"]] == [x.parameters for x in report.layers]
     assert_close(module.run([X])["out0"], opsetc.interpret(model, [X])["out0"])
 
-    def trials():
+    def tried():
         return [json.dumps([x.workload, x.parameters]) for x in read_records(path) if x.kind == "trial"]
 
-    first = trials()
+    first = tried()
     monkeypatch.undo()
     rounds(1)
     opsetc.tune(model, 5, path, threads=1, typical={"in0": X.shape})
-    again = trials()[len(first) + 2 :]  # each run begins by measuring the untuned model
+    again = tried()[len(first) + 2 :]  # each run begins by measuring the untuned model
     assert again and set(again).isdisjoint(first)
 
 
@@ -85,8 +89,8 @@ def test_a_bad_candidate_costs_one_trial(tmp_path, rounds, monkeypatch, fault):
     monkeypatch.setattr(Direct, "write", faulty)
     rounds(3)
     report = opsetc.tune(model, 5, tmp_path / "net.jsonl", threads=1)
-    trials = [x for x in read_records(report.records) if x.kind == "trial"][2:]
-    assert {(x.workload == untuned["workload"], bool(x.error and fault in x.error)) for x in trials} == {
+    tried = [x for x in read_records(report.records) if x.kind == "trial"][2:]
+    assert {(x.workload == untuned["workload"], bool(x.error and fault in x.error)) for x in tried} == {
         (True, True),
         (False, False),
     }
@@ -98,6 +102,44 @@ def test_an_interruption_keeps_the_trials(tmp_path, rounds):
     with pytest.raises(KeyboardInterrupt):
         opsetc.tune(model_of(network, X), 5, tmp_path / "net.jsonl")
     assert len(read_records(tmp_path / "net.jsonl")) > 2
+
+
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_write_that_breaks_off_loses_no_earlier_record(tmp_path, monkeypatch, rounds, fault):
+    model, path = model_of(network, X), tmp_path / "net.jsonl"
+    earlier = [record(f"layer {i}") for i in range(3)]
+    append_records(path, earlier)
+    before, begin = path.read_bytes(), tuner.Ledger.begin
+
+    def begin_short_of_room(self, untuned):
+        # Past this limit, a write fails as on a full disk; or, by default, the kernel kills the writer.
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL if fault == "kill" else signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 50,) * 2)
+        begin(self, untuned)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner.Ledger, "begin", begin_short_of_room)
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        (outcome,) = run_isolated([lambda: opsetc.tune(model, 5, path, threads=1)], 300)
+    assert ("it crashed" if fault == "kill" else f"{path}: cannot write") in outcome.reason
+    assert path.read_bytes()[:-50] == before and read_records(path) == earlier
+    rounds(0)
+    opsetc.tune(model, 5, path, threads=1)
+    assert read_records(path)[:3] == earlier and len(read_records(path)) == 3 + 2 + 2
+
+
+def test_a_full_temporary_folder_is_not_held_against_a_candidate(tmp_path, monkeypatch):
+    def fill_the_disk(self, untuned):
+        begin(self, untuned)
+        monkeypatch.setattr(trials, "Build", lambda *_: open("/dev/full", "wb", 0).write(b"weights"))  # noqa: SIM115
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+
+    begin = tuner.Ledger.begin
+    monkeypatch.setattr(tuner.Ledger, "begin", fill_the_disk)
+    with pytest.raises(opsetc.Error, match="the disk is too full"):
+        opsetc.tune(model_of(network, X), 5, tmp_path / "net.jsonl")
+    assert [x.error for x in read_records(tmp_path / "net.jsonl")] == [None, None]
 
 
 @pytest.mark.parametrize(("build", "minutes"), [(Relu(), 1), (network, 0), (network, 1e-4)])

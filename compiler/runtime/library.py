@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from opsetc.errors import Error, InputError, LibraryError, file_errors
-from opsetc.runtime.library_file import DESCRIPTION_SECTION, FORMAT_VERSION, read_description  # noqa: F401
+from opsetc.runtime.library_file import read_description
 
 _INPUT_FAULTS = (1, 2)  # of the error codes
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {

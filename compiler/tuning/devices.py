@@ -48,7 +48,7 @@ class ThisMachine:
     count = 1
 
     def __init__(self, architecture: str) -> None:
-        self._architecture = architecture
+        self._runner = runner_program(architecture)
 
     def run(self, jobs: Sequence[Job], deadline: float) -> list[bytes | Failure]:
         return [self._run(job, deadline - time.monotonic()) for job in jobs]
@@ -58,7 +58,7 @@ class ThisMachine:
             # Copies in memory run even if the temporary folder is mounted with noexec.
             copies = [stack.enter_context(memory_file()) for _ in range(len(job.libraries) + 1)]
             program, *libraries = copies
-            program.write_bytes(runner_program(self._architecture))
+            program.write_bytes(self._runner)
             for library, copy in zip(job.libraries, libraries):
                 shutil.copyfile(library, copy)
             try:

@@ -28,10 +28,12 @@ from opsetc.tuning.manifest import MANIFEST_NAME, Manifest, write_manifest
 from opsetc.tuning.measurement import PREFIX, Kernels
 from opsetc.tuning.pieces import ASSEMBLE, Packer
 from opsetc.tuning.preparation import budget_seconds, prepared, records_path
+from opsetc.tuning.rations import Rations
 from opsetc.tuning.records import read_records
 from opsetc.tuning.trials import Bench, Candidate
 
 TURNS = 4  # more than in a live search, since there is no final
+PLANNED_SHARE = 0.9  # of the size: what a setting will take is only a guess
 BUILD_SECONDS = 3600  # after which one build counts as hung
 
 
@@ -120,11 +122,13 @@ class _Exporter:
         (self.data / "runner").write_bytes(runner_program(self.bench.options.cpu.architecture))
         self._write(self.bench.inputs, "inputs", math.inf)
         self._add(self.ledger.defaults, untuned, math.inf)
-        proposals = self._proposals()
-        while wanted := min(count + 1 - len(self.rounds), self.bench.builders):
+        rations = Rations({key: search.workload.weight_bytes for key, search in self.ledger.searches.items()})
+        proposals = self._proposals(rations)
+        while left := count + 1 - len(self.rounds):
             if len(self.rounds) > 1 and time.monotonic() > deadline:
                 return "the minutes allowed no more"
-            if not (rounds := list(islice(proposals, wanted))):
+            rations.plan(self.packer.size, PLANNED_SHARE * size - self.packer.size, left)
+            if not (rounds := list(islice(proposals, min(left, self.bench.builders)))):
                 return "there are no more to try"
             for tried, candidate in zip(rounds, self._build(rounds)):
                 if isinstance(candidate, Candidate) and not self._add(tried, candidate, size):
@@ -135,19 +139,24 @@ class _Exporter:
             draw(f"{len(self.rounds) - 1} candidates, {self.packer.size / 1e6:.0f} MB", len(self.rounds) - 1, count)
         return None
 
-    def _proposals(self) -> Iterator[Round]:
+    def _proposals(self, rations: Rations) -> Iterator[Round]:
         """Earlier choices come first, since they must win again to stay."""
         searches = self.ledger.searches
         for search in searches.values():
             search.tried.add(0)
-        holders = {key: position for key, position in self.ledger.holders.items() if position}
-        for key, position in holders.items():
+        tried = {key: position for key, position in self.ledger.holders.items() if position}
+        for key, position in tried.items():
             searches[key].tried.add(position)
-        while tried := holders | {
-            key: x for key, search in searches.items() if key not in holders and (x := search.propose()) is not None
-        }:
+        while (unfinished := [key for key, search in searches.items() if not search.is_exhausted]) or tried:
+            allowed = [key for key in rations.next_round() if key in unfinished]
+            # If none can afford a change, the lightest makes one, and the limit on the size has the last word.
+            for key in allowed or sorted(unfinished, key=lambda key: searches[key].workload.weight_bytes)[:1]:
+                if key not in tried and (position := searches[key].propose()) is not None:
+                    tried[key] = position
+            for key in tried:
+                rations.charge(key)
             yield tried
-            holders = {}
+            tried = {}
 
     def _build(self, rounds: Sequence[Round]) -> list[Candidate | Failure]:
         settings = {f"round{i}": self.ledger.settings(self.ledger.defaults | x) for i, x in enumerate(rounds)}

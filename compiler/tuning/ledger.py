@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -81,8 +82,11 @@ class Ledger:
         elif measured.wrong:
             self._blame(tried, "its output was wrong")
         else:  # scaling evens out devices that differ, and one that slows as it warms up
-            scales = {key: self.untuned.seconds.get(key, 0) / x for key, x in beside.seconds.items() if x}
-            self.record("trial", tried, {key: x * scales.get(key, 1) for key, x in measured.seconds.items()})
+            ratios = [self.untuned.seconds[key] / x for key, x in beside.seconds.items() if x]
+            scale = statistics.median(ratios or [1])
+            for key, seconds in beside.seconds.items():  # so that no single time of it decides what counts as a gain
+                self.searches[key].observe(self.searches[key].workload.candidates[0], scale * seconds)
+            self.record("trial", tried, {key: scale * x for key, x in measured.seconds.items()})
 
     def _blame(self, tried: Round, reason: str) -> None:
         """Halving a failed round finds the one candidate at fault, and loses none of the others."""
@@ -95,8 +99,10 @@ class Ledger:
     # Deciding
 
     def predicted_total(self, chosen: Round) -> float:
-        saved = sum(self._layer_time(key, 0) - self._layer_time(key, position) for key, position in chosen.items())
-        return max(self.untuned.total - saved, 1e-9)
+        others = self.untuned.total - sum(
+            x * len(self.searches[key].workload.nodes) for key, x in self.untuned.seconds.items()
+        )
+        return max(others, 1e-9) + sum(self._layer_time(key, chosen.get(key, 0)) for key in self.searches)
 
     def clear_winners(self) -> Round:
         """From single trials, for when there is no way to confirm them."""

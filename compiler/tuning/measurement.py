@@ -66,7 +66,7 @@ class Method:
         return list(map(self._measurement, libraries, checks, zip(*samples)))
 
     def _measurement(self, kernels: Kernels, checks: np.ndarray, samples: Sequence[np.ndarray]) -> Measurement:
-        times, layers = np.median(samples, axis=0), defaultdict(list)
+        times, layers = np.min(samples, axis=0), defaultdict(list)  # a disturbance only ever adds time
         for workload, seconds in zip(kernels, times):
             layers[workload].append(seconds)
         wrong = (

@@ -10,7 +10,7 @@ import numpy as np
 
 ROW_BYTES = 64  # the alignment of a library's constants: wherever one moves to, its rows stay the same
 CUT_BITS = 8  # a piece ends where that many bits of a row's hash are zero: every 16 KB on average
-SHORTEST, LONGEST = 4 << 10, 1 << 20  # bytes of a piece
+SHORTEST, LONGEST = 4 << 10, 64 << 10  # bytes of a piece; a run of zeros has no cuts of its own
 PACK_BYTES = 4 << 20  # so that one upload is short, even over a slow link
 
 # In the shell: `assemble RECIPE FILE`, in the folder that holds the packs.

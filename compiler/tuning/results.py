@@ -53,8 +53,9 @@ def import_tuning(folder: StrPath, records: StrPath | None = None) -> TuningRepo
         if key not in earlier or ledger.searches[key].position_of(earlier[key]) in ledger.searches[key].tried
     }
     layers = ledger.choose(winners, ledger.times_of(ledger.defaults), ledger.times_of(winners))
-    notes.append("the total after tuning is an estimate, from each layer's own time")
-    return TuningReport(path, layers, untuned[0].total, ledger.predicted_total(winners), ledger.trials, notes=notes)
+    notes.append("the totals are estimates, from each layer's own time")
+    before, after = ledger.predicted_total({}), ledger.predicted_total(winners)
+    return TuningReport(path, layers, before, after, ledger.trials, notes=notes)
 
 
 def _read_results(folder: Path, manifest: Manifest) -> tuple[dict[int, list[Measurement] | Failure], set[str]]:

@@ -96,7 +96,7 @@ class Tuner:
             raise Error(f"the untuned model does not run: {first.reason}; if it needs particular inputs, give them")
         assert isinstance(untuned, Candidate)
         ledger.begin(first[0])
-        duration = 1.6 * (time.monotonic() - start)
+        duration = 1.3 * (time.monotonic() - start)
         self._patience = 10 + 5 * duration
         try:
             # The final takes up to three rounds.
@@ -104,7 +104,8 @@ class Tuner:
                 start = time.monotonic()
                 self._try(untuned, rounds)
                 duration = min(max(0.8 * duration, time.monotonic() - start), 2 * duration)
-                gain = ledger.untuned.total / ledger.predicted_total({k: x.best for k, x in ledger.searches.items()})
+                best = {key: search.best for key, search in ledger.searches.items()}
+                gain = ledger.predicted_total({}) / ledger.predicted_total(best)
                 draw(f"{ledger.trials} trials, {gain:.2f}x so far", self._budget - self._remaining, self._budget)
             return self._final(untuned)
         except (KeyboardInterrupt, Error):  # such as the loss of the last device

@@ -19,6 +19,7 @@ class Workload:
     candidates: list[Setting]  # the cost model's choice first
     estimates: list[float]
     nodes: list[str]  # the model's layers that have this workload
+    weight_bytes: int = 0  # of all those layers, before packing
 
 
 def find_workloads(graph: Graph, options: Options) -> tuple[list[Workload], dict[str, Value]]:
@@ -40,6 +41,8 @@ def find_workloads(graph: Graph, options: Options) -> tuple[list[Workload], dict
             witnesses[key] = witness
         if key:
             found[key].nodes.append(group.anchor.name)
+            constants = {x for node in group.nodes for x in node.inputs if x.foldable and x.is_static}
+            found[key].weight_bytes += sum(int(x.nbytes) for x in constants)
     return list(found.values()), witnesses
 
 

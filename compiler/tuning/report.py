@@ -50,7 +50,7 @@ class TuningReport:
         return f"{times} after {self.trials} trials on {len(self.layers)} workloads; the records are in {self.records}"
 
     def table(self) -> Table:
-        peak = self.options and peak_flops(self.options.cpu.features) * self.options.threads
+        peak = self.options and peak_flops(self.options.cpu.features, self.options.threads)
         titles = ("Layer", "Count", "Workload", "Before ms", "After ms", "Algorithm")
         table = Table(*titles, *["Of peak"] * bool(peak), box=None)
         for layer in sorted(self.layers, key=lambda layer: -layer.after * len(layer.nodes)):

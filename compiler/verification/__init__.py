@@ -104,7 +104,9 @@ def verify(
 def _as_in(library: Module, source: ModelSource, outputs: Iterable[str] | None) -> Model:
     """The model with the library's input shapes and outputs."""
     offered = [info.name for info in library.outputs]
-    model = read(source, {info.name: info.shape for info in library.inputs}, offered).with_outputs(outputs)
+    with located("the library does not fit the model"):
+        model = read(source, {info.name: info.shape for info in library.inputs}, offered)
+    model = model.with_outputs(outputs)
     with located(model.path):
         if [(x.name, x.dtype) for x in model.inputs] != [(x.name, x.dtype) for x in library.inputs]:
             raise Error(f"the library takes {', '.join(map(str, library.inputs))}, which are not the model's inputs")

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
+from opsetc import limits
 from opsetc.dtypes import NUMBERS
 from opsetc.graph import Dim, Value, dims, require
 from opsetc.relay_ops.declaration import Op, op, require_type, same_size, same_type
@@ -79,6 +80,7 @@ class Einsum(Op):
     def expand(self, first: Value, *others: Value) -> Value:
         require_type(first, NUMBERS)
         same_type(first, *others)
+        limits.check(1 + len(others), limits.MAX_FACTORS, "it has {} operands")
         factors, result = self._parse([first, *others])
         sizes: dict[str, Dim] = {}
         for factor in factors:

@@ -12,7 +12,7 @@ from operator import add, sub
 import numpy as np
 
 from opsetc.dtypes import FLOATS, Array
-from opsetc.graph import Dim, TensorType, Value, constant, dims, require, vector
+from opsetc.graph import Dim, TensorType, Value, dims, require, vector
 from opsetc.relay_ops.arithmetic import where
 from opsetc.relay_ops.control_flow import branch
 from opsetc.relay_ops.conversion import cast
@@ -167,9 +167,9 @@ def _power_of_two(at_least: Dim) -> Dim:
 
 
 def _table(x: Value, dtype: str) -> Value:
-    """`x` as `dtype`. However large, it is a constant if it can be, since sines cost more than the transform."""
+    """`x` as `dtype`. It is a constant if the limits on folding allow, since sines cost more than the transform."""
     x = cast(x, dtype)
-    return constant(x.array()) if x.foldable else x
+    return x.folded() if x.foldable else x
 
 
 def _roots(powers: Value, order: Dim) -> Value:
@@ -190,10 +190,8 @@ def _smooth(x: Value, length: Dim, kept: Dim, inverse: bool) -> Value:
         rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
         columns = length // rows
         first = _smooth(reshape(x, [outer, rows, columns * inner, parts]), rows, rows, inverse)
-        angles = np.outer(np.arange(rows), np.arange(columns)).ravel() * ((1 if inverse else -1) * math.tau / length)
-        turned = _product(
-            reshape(first, [outer, length, inner, 2]), constant(np.stack([np.cos(angles), np.sin(angles)], -1))
-        )
+        powers = reshape(reshape(arange(rows), [rows, 1]) * arange(columns), [length])
+        turned = _product(reshape(first, [outer, length, inner, 2]), _roots(-powers if inverse else powers, length))
         swapped = transpose(reshape(turned, [outer, rows, columns, inner * 2]), [0, 2, 1, 3])
         second = _smooth(reshape(swapped, [outer, columns, rows * inner, 2]), columns, columns, inverse)
         return narrow(reshape(second, [outer, length, inner, 2]), 1, 0, kept)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opsetc.dtypes import INTEGERS
-from opsetc.graph import Dim, Graph, Value, constant, dims, require, vector
+from opsetc.graph import Dim, Graph, Node, Value, constant, dims, require, vector
 from opsetc.relay_ops.control_flow import branch, repeat
 from opsetc.relay_ops.conversion import cast
 from opsetc.relay_ops.declaration import Op, op, positive_axis, require_type, single_int
@@ -73,6 +73,15 @@ class WithBodies(Op):
     widens_halves = False
 
 
+def _inlined(body: Graph, *arguments: Value) -> list[Value]:
+    """`body`, with inner ops that have bodies written out. Kept whole, each level would double the work."""
+
+    def visit(node: Node, *inputs: Value) -> Sequence[Value]:
+        return node.op.decompose(inputs) or () if isinstance(node.op, WithBodies) else node.op.apply(*inputs)
+
+    return body.inline(*arguments, visit=visit)
+
+
 def _chosen(values: Sequence[Value], position: int, what: str) -> Value:
     require(0 <= position < len(values), f"a port refers to {what} {position}, but there are {len(values)}")
     return values[position]
@@ -93,7 +102,7 @@ class If(WithBodies):
     def expand(self, condition: Value, *others: Value) -> list[Value]:
         def run(body: Graph, sources: tuple[int, ...]) -> list[Value]:
             require(len(sources) == len(body.parameters), "every parameter of a body needs an input")
-            return body.inline(*(_chosen((condition, *others), source, "input") for source in sources))
+            return _inlined(body, *(_chosen((condition, *others), source, "input") for source in sources))
 
         return branch(
             condition, lambda: run(self.then_body, self.then_inputs), lambda: run(self.else_body, self.else_inputs)
@@ -124,7 +133,7 @@ class Iterating(WithBodies):
             arguments = [self._argument(*pair, values, iteration) for pair in zip(self.inputs, self.body.parameters)]
             for (position, _, _), value in zip(fed_back, carried):
                 arguments[position] = value
-            return self.body.inline(*arguments)
+            return _inlined(self.body, *arguments)
 
         initial = [_chosen(values, source, "input") for _, source, _ in fed_back]
         carriers = [result for _, _, result in fed_back]

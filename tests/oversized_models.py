@@ -128,6 +128,7 @@ def refused():
         "all sparse.onnx": (sparse(100, 2**25), "sparse or overlapping tensors pass the limit"),
         "formula.onnx": (of_floats(chain(40, outer_product) + "y = Neg(v40)", "float[n,1] v0"), "product of open"),
         "phases.onnx": (of_floats(strided, "float[1,1,1,1] x"), "ConvTranspose.*900000000 phases"),
+        "einsum.onnx": (of_floats(f'y = Einsum<equation = "{"i," * 999}i">({"x," * 999}x)'), "1000 operands"),
         "parts.xml": (ir("Split", 'num_splits="2000000000"'), "culprit.*2000000000 parts; the limit is 4096"),
         "depth.xml": (nested_bodies(3000), "nested 17 deep"),
         "depth.tflite": (tflite_branches(40, 1), "nested 17 deep"),
@@ -154,6 +155,7 @@ def left_to_the_run():
         "window.onnx": of_floats(window + total.format("p")),
         "endless.onnx": of_floats(endless + total.format("l")),
         "terms.onnx": of_floats(ints("p", [1] * 60) + "d = Pad(x, p) y = Flatten<axis = 0>(d)", open_axes),
+        "transform.onnx": of_floats("y = DFT<axis = 1>(x)", f"float[1,{2**30},1] x"),
         "branches.onnx": nested_ifs(16),
     }
 

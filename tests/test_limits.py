@@ -49,9 +49,10 @@ def test_the_command_line_refuses_under_a_memory_cap(name, tmp_path):
     assert re.fullmatch(f"error: {name}: .*{pattern}.*\n", result.stderr)
 
 
-def test_models_at_the_limits_work():
+def test_models_at_the_limits_work(tmp_path):
     x = noise(2)
-    assert_close(opsetc.compile(models.nested_ifs(limits.MAX_SUBGRAPH_DEPTH)).run([x, np.array(True)])["y"], -x)
+    opsetc.read(models.nested_ifs(limits.MAX_SUBGRAPH_DEPTH)).save(tmp_path / "nested.xml")
+    assert_close(opsetc.compile(tmp_path / "nested.xml").run([x, np.array(True)])["y"], -x)
     deepest = models.nested_functions(limits.MAX_CALL_DEPTH - 1, "b = f.F{0}(a)")
     assert_close(opsetc.interpret(deepest, [x])["y"], -x)
     shape = [1] * (limits.MAX_RANK - 1) + [2]

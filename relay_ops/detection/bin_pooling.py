@@ -7,13 +7,14 @@ feature maps of [images, height, width, channels], whose images are numbered thr
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from opsetc.dtypes import Array
-from opsetc.graph import Dim, TensorType, Value, dims, require
+from opsetc.graph import Dim, Node, TensorType, Value, dims, require
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, same_type
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, lift, maths, maximum, select
 
@@ -51,6 +52,9 @@ class BinPooling(Op):
     def pool(self, code: Code, result: Tensor, image: Tensor, numbers: Sequence[Expr]) -> None:
         """`result` holds zeros at first, and `image` is not empty."""
         raise NotImplementedError
+
+    def effort(self, node: Node) -> float:
+        return math.inf  # the number of samples lies in the data
 
     def reference(self, images: Array, geometry: Array, *maps: Array) -> Array:
         pictures = [picture for x in maps for picture in x]

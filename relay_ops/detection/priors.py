@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opsetc import limits
 from opsetc.dtypes import INTEGERS
 from opsetc.graph import Dim, Value, constant, dims, require, vector
 from opsetc.graph.nodes import ValueLike
@@ -120,14 +121,15 @@ class PriorBoxV0(Op):
 
     def _dense_boxes(self) -> list[list[float]]:
         """Each fixed size is repeated over a square of `density` by `density` places, in whole pixels."""
-        fits = len(self.density) == len(self.fixed_size) and all(1 <= density <= 1024 for density in self.density)
-        require(fits, f"needs a density from 1 to 1024 for each fixed size, but got {self.density}")
+        fits = len(self.density) == len(self.fixed_size) and all(1 <= density < math.inf for density in self.density)
+        require(fits, f"needs a density of 1 or more for each fixed size, but got {self.density}")
         boxes = []
         for size, density in zip(self.fixed_size, map(int, self.density)):
             shift = int(size / density)
-            places = [shift * (i + 0.5) - int(size) // 2 for i in range(density)]
             shapes = [(size, ratio) for ratio in self.fixed_ratio or self._other_ratios()]
             for shape in shapes if self.fixed_ratio else [(int(size), 1), *shapes]:
+                limits.check(len(boxes) + density**2, limits.MAX_PARTS, "a cell has {} boxes or more")
+                places = [shift * (i + 0.5) - int(size) // 2 for i in range(density)]
                 boxes += [_centred(*shape, x, y) for y, x in itertools.product(places, places)]
         return boxes
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from opsetc.dtypes import Array
-from opsetc.graph import Dim, TensorType, Value, dims, require
+from opsetc.graph import Dim, Node, TensorType, Value, dims, require
+from opsetc.graph.nodes import least_bytes
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, same_type, single_int
 from opsetc.relay_ops.detection.candidates import Candidates
 from opsetc.relay_ops.detection.overlap import Rotated, Upright
@@ -81,6 +82,10 @@ class Selection(Op):
 
     def choose(self, code: Code, results: list[Tensor], boxes: Tensor, scores: Tensor, *settings: Expr) -> None:
         raise NotImplementedError
+
+    def effort(self, node: Node) -> float:
+        """Each box that is kept is compared with all the others."""
+        return super().effort(node) + least_bytes(node.outputs[0]) * least_bytes(node.inputs[0]) / 4
 
     def reference(self, boxes: Array, scores: Array, limit: Array, *settings: Array) -> tuple[Array, Array]:
         shape = (*scores.shape[:2], min(max(limit.item(), 0), scores.shape[2]))

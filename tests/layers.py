@@ -21,7 +21,7 @@ def check_candidates(build, *arrays, algorithm, target="host", shapes=None, prec
     """Settings of one algorithm, drawn from the whole search space, must match the interpreter."""
     model = model_of(build, *arrays, shapes=shapes)
     graph, options = optimise(model.graph), Options(resolve_target(target), 2, precision)
-    (workload,) = find_workloads(graph, options)
+    (workload,), _ = find_workloads(graph, options)
     space = [setting for setting in workload.candidates if setting["algorithm"] == algorithm]
     assert space, f"{workload.key} has no {algorithm} setting"
     want = opsetc.interpret(model, arrays)["out0"]

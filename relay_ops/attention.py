@@ -84,8 +84,9 @@ def by_groups(x: Value, groups: Dim) -> Value:
     A single head stays single, and broadcasts.
     """
     groups = dims.select(dims.equal(x.shape[1], 1), 1, groups)
-    require(dims.equal(x.shape[1] // groups * groups, x.shape[1]), f"the heads of {x} do not make {groups} groups")
-    return reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    heads = dims.floordiv(x.shape[1], groups)
+    require(dims.equal(heads * groups, x.shape[1]), f"the heads of {x} do not make {groups} groups")
+    return reshape(x, [x.shape[0], groups, heads, *x.shape[2:]])
 
 
 def rotate(x: Value, cos: Value, sin: Value, interleaved: bool = False) -> Value:

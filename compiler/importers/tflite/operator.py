@@ -38,6 +38,9 @@ class Operator:
     def output(self) -> Declaration:
         return self.outputs[0]
 
+    def require_outputs(self, count: int) -> None:
+        require(count == len(self.outputs), f"gives {count} outputs, but {len(self.outputs)} are listed")
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -73,7 +76,7 @@ class Converter:
         with np.errstate(all="ignore"):  # extreme scales are refused where they become multipliers
             made = self.function(op, *(x.value if x and self.plain else x for x in inputs))
         results = [made] if isinstance(made, Value | Tensor) else list(made)
-        require(len(results) == len(op.outputs), f"gives {len(results)} outputs, but {len(op.outputs)} are listed")
+        op.require_outputs(len(results))
         for result, declared in zip(results, op.outputs):
             dtype = "float32" if declared.dtype == "complex64" else declared.dtype
             require(result.dtype == dtype, f"gives {result}, which does not fit {declared}")

@@ -97,7 +97,7 @@ class Builder:
         method, fewest = _STRUCTURAL[op.kind]
         require(len(given) == len(inputs) >= fewest, "an input is missing")
         results = method(self, op, given)
-        require(len(results) == len(op.outputs), f"gives {len(results)} outputs, but {len(op.outputs)} are listed")
+        op.require_outputs(len(results))
         return list(map(_declared, op.outputs, results))
 
     def call_in_body(

@@ -25,6 +25,7 @@
 
 enum { MESSAGE_BYTES = 1024, MOST_THREADS = 1024, SMALL_PAGE = 4096 };
 static const int64_t MOST_BYTES = (int64_t)1 << 40;
+static const int64_t MOST_EMPTY_EXTENT = (int64_t)1 << 31; /* a kernel may still walk the other axes of an empty tensor */
 
 struct opsetc_context {
   pool pool;
@@ -142,12 +143,22 @@ int opsetc_check_size(opsetc_context *context, int64_t size, int64_t low, int64_
                 (long long)(size < low ? low : high), (long long)size);
 }
 
+int opsetc_check_shape(opsetc_context *context, int rank, const int64_t *shape, int64_t count) {
+  int64_t extent = 1, actual = element_count(rank, shape);
+  for (int axis = 0; axis < rank; axis++) extent = dim_mul(extent, dim_max(shape[axis], 1));
+  if (!actual && extent > MOST_EMPTY_EXTENT)
+    return opsetc_refuse(context, "the other axes of an empty tensor would multiply to more than 2**31");
+  return count == actual ? 0 : opsetc_refuse(context, "the sizes of a tensor overflow");
+}
+
 int opsetc_output(opsetc_context *context, int index, opsetc_tensor *outputs, const int64_t *shape) {
   const opsetc_port *port = &context->model->outputs[index];
   opsetc_tensor *t = &outputs[index];
   opsetc_stored *own = &context->outputs[index];
   if (!t->data || t->shape == own->shape) { /* left to us, now or in the last run */
-    TRY(opsetc_reserve_on_host(context, &own->memory, opsetc_port_bytes(port, shape)));
+    int64_t bytes = opsetc_port_bytes(port, shape);
+    if (!bytes) TRY(opsetc_check_shape(context, port->rank, shape, 0));
+    TRY(opsetc_reserve_on_host(context, &own->memory, bytes));
     memcpy(own->shape, shape, port->rank * sizeof *shape);
     *t = (opsetc_tensor){own->memory.data, {OPSETC_CPU, 0}, port->rank, {port->code, port->bits, 1}, own->shape};
     return 0;

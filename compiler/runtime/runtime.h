@@ -55,6 +55,8 @@ void opsetc_destroy(opsetc_context *);
 /* For drivers. Those that return an int give 0, or an error code after recording a message. */
 int opsetc_refuse(opsetc_context *, const char *message);
 int opsetc_check_size(opsetc_context *, int64_t size, int64_t low, int64_t high, const char *what);
+/* `count` is the number of elements by the driver's formula, which is wrong if some term of it overflows. */
+int opsetc_check_shape(opsetc_context *, int rank, const int64_t *shape, int64_t count);
 int opsetc_reserve(opsetc_context *, opsetc_slot *, int64_t bytes, int64_t kept_bytes);
 int opsetc_reserve_scratch(opsetc_context *, int64_t bytes_a_thread);
 int opsetc_output(opsetc_context *, int index, opsetc_tensor *outputs, const int64_t *shape);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,10 @@ class Difference:
     region: tuple[tuple[int, int], ...] = ()  # the smallest box round the elements beyond the bound, as (start, stop)
 
     @property
+    def size(self) -> int:
+        return math.prod(n for n in self.got.shape if isinstance(n, int))
+
+    @property
     def is_close(self) -> bool:
         return self.error <= self.bound
 
@@ -42,7 +47,7 @@ class Difference:
             return f"{self.got.type}: the largest error is {self.error:.3g}, within the bound of {self.bound:.3g}"
         box = ", ".join(f"{start}" if stop == start + 1 else f"{start}:{stop}" for start, stop in self.region)
         return (
-            f"{self.got.type}: {self.count} of {np.prod(self.got.shape, dtype=int)} elements differ"  # type: ignore[arg-type]
+            f"{self.got.type}: {self.count} of {self.size} elements differ"
             + (f" by more than {self.bound:.3g}" if self.bound else "")
             + (f", all within [{box}]" if self.count > 1 else "")
             + f"; the worst is at {list(self.index)}: got {self.values[0]!s}, want {self.values[1]!s}"

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import opsetc
+from opsetc.pytest_plugin.cache import Cache
 
 # The peers phone home otherwise.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -38,3 +39,10 @@ def default_target(opsetc_target, monkeypatch):
         monkeypatch.setattr(
             opsetc, "compile", lambda model, target=opsetc_target, *rest, **more: compile(model, target, *rest, **more)
         )
+
+
+@pytest.fixture(scope="session")
+def opsetc_cache(opsetc_cache, pytestconfig):
+    """Guard pages change the compiler in memory, which the cache's keys cannot see."""
+    is_guarded = pytestconfig.pluginmanager.has_plugin("guard_pages")
+    return Cache(opsetc_cache.folder, megabytes=0) if is_guarded else opsetc_cache

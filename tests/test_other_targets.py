@@ -1,6 +1,7 @@
-"""A seeded sample of the cases in ../shared on the targets that run here by emulation. --opsetc-target runs all."""
+"""A seeded sample of the cases in ../shared on the other targets. --opsetc-target runs them all."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -15,9 +16,11 @@ SAMPLE = [
 
 @needs_shared
 @pytest.mark.sample
-@pytest.mark.opsetc_target("aarch64")
+@pytest.mark.opsetc_target("aarch64", "opencl")
 @pytest.mark.parametrize("path", SAMPLE, ids=lambda path: path.stem)
 def test_case(path, opsetc_target, opsetc_compile):
     if opsetc_target == "aarch64" and not shutil.which("qemu-aarch64"):
         pytest.skip("needs qemu-user")
+    if opsetc_target == "opencl" and not any(Path("/etc/OpenCL/vendors").glob("*.icd")):
+        pytest.skip("needs an OpenCL driver, such as PoCL")
     check_case(path, opsetc_compile)

@@ -94,6 +94,11 @@ def test_a_fault_that_exposure_hides_is_found(broken_pass, reference):
     assert "'distribution'" in found.cause
 
 
+def test_the_search_passes_over_tensors_that_onnx_runtime_cannot_give(broken_pass):
+    text = CHAIN.replace("[side] s = Sin(x)", "short = Cast <to = 16> (x) s = Cast <to = 1> (short)")
+    assert opsetc.verify(chain(text), reference="onnxruntime").departure.node == "gate"
+
+
 def test_the_earlier_of_two_faults_is_named(broken_pass, miscompiled):
     x = ops.parameter([4, 8], "f32")
     y = miscompiled(ops.sin(ops.relu(x - ops.cos(x), name="gate")))

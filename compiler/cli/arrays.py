@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from opsetc.dtypes import OPAQUE, Array
-from opsetc.errors import Error, InputError, file_errors
+from opsetc.errors import Error, InputError, file_errors, printable
 from opsetc.files import replacing
-from opsetc.reports.names import printable
 from opsetc.runtime.signature import TensorInfo
 
 

@@ -37,7 +37,7 @@ def command(
 ) -> None:
     """Compare compiled code with a reference, and name the first node that departs."""
     from opsetc.cli.arrays import read_inputs
-    from opsetc.reports.names import printable
+    from opsetc.errors import printable
 
     shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
     result = opsetc.verify(

@@ -60,20 +60,20 @@ def verify(
         report("reading the model")
         source, given = model, load(library, threads) if isinstance(library, str | PathLike) else library
         model = _as_in(given, source, outputs) if given else read(source, shapes, outputs)
-        defaults = given.description if given else {"target": "host", "precision": "f32", "threads": None}
-        precision = precision or defaults["precision"]
+        defaults: dict[str, Any] = given.description if given else {"target": "host", "precision": "f32"}
+        mode: Precision = precision or defaults["precision"]
         build = partial(
             compile,
             target=target or defaults["target"],
-            precision=precision,
+            precision=mode,
             records=records,
-            threads=threads or defaults["threads"],
+            threads=threads or defaults.get("threads"),
         )
         with located(model.path):
             notes: list[str] = []
             candidates = [inputs] if inputs is not None else _made_up(model, shapes if given else None, seed, notes)
             expected = _run_reference(_references(reference, source, model), candidates, inputs is None, notes)
-            judge = Judge(expected, precision)
+            judge = Judge(expected, mode)
 
             def run(module: Module) -> Runs:
                 module.reset()
@@ -96,7 +96,13 @@ def verify(
                     "a new build agrees, so the library comes from another model, other records or another opsetc"
                 )
             search = Search(expected, judge, lambda part: run(build(part)))
-            departure = search.first_departure(known) if known or every_tensor else None
+            try:
+                departure = search.first_departure(known) if known or every_tensor else None
+            except Error as error:
+                if not known:
+                    raise
+                departure = None
+                notes.append(f"the search for the node stopped: {error}")
         notes += _weak_outputs(expected)
         return Verification(module.description["target"], expected.title, verdicts, departure, tuple(notes))
 

@@ -62,6 +62,7 @@ def run_count(graph: Graph) -> int:
 class Interpreter:
     title = "the interpreter"
     unrepeatable: tuple[type[Operation], ...] = (FreshSeeds,)  # the ops whose numbers compiled code does not share
+    hidden_types: tuple[str, ...] = ()  # of the inner tensors that it cannot give
 
     def __init__(self, model: Model, inputs: Feeds) -> None:
         """Runs the model, so that inputs which do not fit it are refused here."""
@@ -85,6 +86,7 @@ class OnnxRuntime(Interpreter):
 
     title = "ONNX Runtime"
     unrepeatable = (FreshSeeds, MersenneTwister, Philox)
+    hidden_types = OPAQUE
 
     def __init__(self, model: Model, inputs: Feeds, source: Any) -> None:
         """`source` is the `ModelProto` or the path that `model` was read from."""
@@ -112,6 +114,6 @@ class OnnxRuntime(Interpreter):
             arrays = dict(zip(names, session.run(list(names), dict(zip(self.model.input_names, self.arrays)))))
         except Exception as error:  # its exceptions share no other base
             raise Error(f"ONNX Runtime cannot run the model: {' '.join(str(error).split())}") from None
-        # It gives the types that NumPy lacks as their bits.
+        # It gives an output of 8-bit floats as its bits.
         types = {info.name: info.dtype for info in self.model.with_outputs(names).outputs}
         return [{name: x.view(types[name]) if types[name].name in OPAQUE else x for name, x in arrays.items()}]

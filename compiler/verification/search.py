@@ -27,7 +27,9 @@ class Search:
         self._model = model = reference.model
         names = {value: name for name, value in reversed(list(model.tensors.items()))}
         names |= zip(model.graph.results, model.output_names)
-        computed = (value for node in model.graph.nodes for value in node.outputs)
+        computed = (
+            value for node in model.graph.nodes for value in node.outputs if value.dtype not in reference.hidden_types
+        )
         self._steps = [names[value] for value in computed if value in names and value in model.graph.reader_counts]
 
     def first_departure(self, known: Verdict | None) -> Departure | None:

@@ -97,6 +97,13 @@ def test_a_bad_candidate_costs_one_trial(tmp_path, rounds, monkeypatch, fault):
     assert report.layers[0].parameters == untuned["parameters"]
 
 
+def test_choices_are_made_even_if_time_runs_out_for_the_final(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuner.Tuner, "_next_rounds", lambda self: setattr(self, "deadline", 0))
+    report = opsetc.tune(model_of(network, X), 5, tmp_path / "net.jsonl")
+    assert "time ran out" in report.summary
+    assert opsetc.compile(model_of(network, X), records=report.records).tuned_workloads == (2, 2)
+
+
 def test_an_interruption_keeps_the_trials(tmp_path, rounds):
     rounds(1, then=lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):

@@ -17,7 +17,7 @@ model = opsetc.Model([features], [image])
 with tempfile.TemporaryDirectory() as folder:
     records = Path(folder, "convolution.jsonl")
     # A real model deserves minutes. A run that is too short to choose leaves its trials for the next to carry on from.
-    for minutes in (0.2, 1):
+    for minutes in (0.15, 1):
         report = opsetc.tune(model, minutes=minutes, records=records, threads=1)
         print(report.summary)
         if report.layers:

@@ -99,7 +99,7 @@ class _Process:
     def ask(self, requests: Sequence[bytes], outputs: Sequence[TensorInfo] = ()) -> list[Array]:
         try:
             with contextlib.suppress(BrokenPipeError):  # the reply says more
-                for request in map(memoryview, requests):
+                for request in (memoryview(x) for x in requests):
                     while request:
                         request = request[self._requests.write(request) :]
             self._replies.check()

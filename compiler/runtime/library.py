@@ -35,6 +35,10 @@ def is_foreign(description: Mapping[str, Any]) -> bool:
     return architecture_of(description) != os.uname().machine
 
 
+def is_on_gpu(description: Mapping[str, Any]) -> bool:
+    return str(description["target"]).startswith(("cuda", "opencl"))
+
+
 def run_error(code: int, message: bytes) -> Error:
     return (InputError if code in _INPUT_FAULTS else LibraryError)(message.decode(errors="replace"))
 

@@ -17,7 +17,7 @@ from opsetc.errors import Error, InputError, located
 from opsetc.files import StrPath
 from opsetc.runtime.context import Context
 from opsetc.runtime.header import c_prefix
-from opsetc.runtime.library import Library, architecture_of, is_foreign
+from opsetc.runtime.library import Library, architecture_of, is_foreign, is_on_gpu
 from opsetc.runtime.library_file import install
 from opsetc.runtime.signature import Feeds, TensorInfo, in_order
 
@@ -168,7 +168,7 @@ def load(path: StrPath, threads: int | None = None) -> Module:
     """Load a compiled library. This runs its native code, so load only files that you trust."""
     module = Module(Library(Path(path)), threads)
     # qemu and a GPU's driver wait for the first run, so that any machine can look at a library and save it.
-    if not module.is_emulated and not module.description["target"].startswith(("cuda", "opencl")):
+    if not module.is_emulated and not is_on_gpu(module.description):
         with located(path):
             module._idle.append(module._new_context())  # a CPU that lacks an instruction is refused here
     return module

@@ -151,8 +151,8 @@ class _Exporter:
             allowed = [key for key in rations.next_round() if key in unfinished]
             # If none can afford a change, the lightest makes one, and the limit on the size has the last word.
             for key in allowed or sorted(unfinished, key=lambda key: searches[key].workload.weight_bytes)[:1]:
-                if key not in tried and (position := searches[key].propose()) is not None:
-                    tried[key] = position
+                if key not in tried and (proposed := searches[key].propose()) is not None:
+                    tried[key] = proposed
             for key in tried:
                 rations.charge(key)
             yield tried

@@ -9,7 +9,7 @@ from pathlib import Path
 from opsetc.tuning.isolation import Failure
 from opsetc.tuning.measurement import Measurement
 from opsetc.tuning.records import Conditions, Kind, Record, Setting, append_records, chosen_settings
-from opsetc.tuning.report import LayerResult
+from opsetc.tuning.report import LayerResult, TuningReport
 from opsetc.tuning.search import Search
 from opsetc.tuning.workloads import Workload
 
@@ -122,6 +122,13 @@ class Ledger:
             LayerResult(x.key, x.nodes, x.flops, x.candidates[position], before.get(x.key, 0), after.get(x.key, 0))
             for x, position in workloads
         ]
+
+    def settle(self, chosen: Round, notes: Sequence[str]) -> TuningReport:
+        """Choose settings that have not run together."""
+        layers = self.choose(chosen, self.times_of(self.defaults), self.times_of(chosen))
+        totals = self.predicted_total({}), self.predicted_total(chosen)
+        notes = [*notes, "the totals are estimates, from each layer's own time"]
+        return TuningReport(self.path, layers, *totals, self.trials, notes=notes)
 
     def record(self, kind: Kind, tried: Round, seconds: Mapping[str, float], error: str | None = None) -> None:
         records = []

@@ -52,10 +52,7 @@ def import_tuning(folder: StrPath, records: StrPath | None = None) -> TuningRepo
         for key, position in (ledger.defaults | ledger.clear_winners()).items()
         if key not in earlier or ledger.searches[key].position_of(earlier[key]) in ledger.searches[key].tried
     }
-    layers = ledger.choose(winners, ledger.times_of(ledger.defaults), ledger.times_of(winners))
-    notes.append("the totals are estimates, from each layer's own time")
-    before, after = ledger.predicted_total({}), ledger.predicted_total(winners)
-    return TuningReport(path, layers, before, after, ledger.trials, notes=notes)
+    return ledger.settle(winners, notes)
 
 
 def _read_results(folder: Path, manifest: Manifest) -> tuple[dict[int, list[Measurement] | Failure], set[str]]:

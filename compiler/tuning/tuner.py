@@ -176,5 +176,8 @@ class Tuner:
         return [] if isinstance(results, Failure) or any(result.wrong for result in results) else results
 
     def _undecided(self) -> TuningReport:
-        total = self.ledger.untuned.total
-        return TuningReport(self.ledger.path, [], total, total, self.ledger.trials)
+        """If only the time was lacking for a final, the clear winners are chosen without one."""
+        ledger = self.ledger
+        if self._remaining > 0 or not ledger.trials:
+            return TuningReport(ledger.path, [], ledger.untuned.total, ledger.untuned.total, ledger.trials)
+        return ledger.settle(ledger.defaults | ledger.holders | ledger.clear_winners(), ["time ran out for a final"])

@@ -196,6 +196,11 @@ def test_a_hugging_face_cache_is_read_through_its_links(external, tmp_path):
     refusal(snapshot / "net.onnx", "behind a symbolic link; copy the file in")
 
 
+def test_an_op_without_a_schema_names_its_missing_input():
+    model = parse("g (float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.FusedMatMul(x) }")
+    refusal(model, "its input 'b' is missing")
+
+
 def test_stored_data_must_fit_its_shape():
     model = layer()
     model.graph.initializer[0].dims[1] = 401

@@ -143,4 +143,9 @@ def _fitted_to(converter: Converter, inputs: list[Any]) -> list[Any]:
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         require(len(inputs) <= len(positional), f"takes at most {len(positional)} inputs, got {len(inputs)}")
-    return inputs + [None] * (sum(p.default is p.empty for p in positional) - len(inputs))
+    filled = inputs + [None] * (sum(p.default is p.empty for p in positional) - len(inputs))
+    for parameter, given in zip(positional, filled):  # ops outside the standard have no schema to be checked against
+        if parameter.annotation == "Value" or (parameter.annotation == "Value | None" and given is not None):
+            problem = "is missing" if given is None else "must be a tensor"
+            require(isinstance(given, Value), f"its input {parameter.name!r} {problem}")
+    return filled

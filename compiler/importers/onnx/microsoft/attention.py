@@ -12,6 +12,7 @@ from opsetc.importers.onnx.microsoft.fused import plus
 from opsetc.importers.onnx.node import OnnxNode
 from opsetc.relay_ops.arithmetic import like, where
 from opsetc.relay_ops.conversion import cast
+from opsetc.relay_ops.declaration import require_rank
 from opsetc.relay_ops.movement import arange, broadcast_to, concat, item, narrow, split, stack, transpose
 from opsetc.relay_ops.shapes import reshape, unsqueeze
 
@@ -60,6 +61,8 @@ def attention(
 ) -> list[Value]:
     for name in ("do_rotary", "past_present_share_buffer"):
         require(not node.bool_attr(name), f"{name} is not supported")
+    require_rank(x, 3)
+    require_rank(weights, 2, "the weights")
     widths = node.ints_attr("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
     require(len(widths) == 3 and dims.equal(sum(widths), weights.shape[1]), f"{widths} do not make up {weights}")
     biases = split(bias, 0, widths) if bias else [None] * 3
@@ -88,6 +91,7 @@ def multi_head_attention(
     if key is None or value is None:
         raise ModelError("packed queries, keys and values are not supported")
     if bias:
+        require_rank(query, 3, "the query")
         width = query.shape[2]
         biases = split(bias, 0, [width, width, bias.size - 2 * width])
         # Keys and values that are split by head come from a cache, and have their bias already.
@@ -102,6 +106,8 @@ def multi_head_attention(
 def rotary_embedding(node: OnnxNode, x: Value, positions: Value, cosines: Value, sines: Value) -> Value:
     require(not node.bool_attr("is_packed_batching"), "is_packed_batching is not supported")
     require(node.float_attr("scale", 1.0) == 1, "a scale is not supported")
+    require(x.rank in (3, 4), f"the input must have 3 or 4 axes, but is {x}")
+    require(cosines.rank == 2 and cosines.shape[1] != 0, f"the cache must be a matrix with columns, but is {cosines}")
     batch, tokens = x.shape[0], x.shape[-2]
     if positions.rank < 2:  # only the first token's position is given
         positions = broadcast_to(arange(tokens) + positions, [batch, tokens])

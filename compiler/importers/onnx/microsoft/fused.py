@@ -9,6 +9,7 @@ from opsetc.importers.onnx.microsoft import converts_contrib
 from opsetc.importers.onnx.node import OnnxNode, converts
 from opsetc.relay_ops.arithmetic import equal
 from opsetc.relay_ops.conversion import cast
+from opsetc.relay_ops.declaration import require_rank
 from opsetc.relay_ops.movement import arange, full, move_axis, split
 from opsetc.relay_ops.reductions import reduce
 
@@ -35,7 +36,7 @@ def quick_gelu(node: OnnxNode, x: Value) -> Value:
 @converts_contrib("BiasSplitGelu")
 @in_full_precision
 def bias_split_gelu(node: OnnxNode, x: Value, bias: Value) -> Value:
-    require(x.shape[-1] % 2 < 1, f"the last axis of {x} has no two halves")
+    require(x.rank > 0 and x.shape[-1] % 2 < 1, f"the last axis of {x} has no two halves")
     linear, gate = split(x + bias, -1, [x.shape[-1] // 2] * 2)
     return linear * node.standard("Gelu", gate)
 
@@ -84,6 +85,7 @@ def embed_layer_normalization(
     position_ids: Value | None,
 ) -> list[Value]:
     node.int_attr("mask_index_type", 0)  # says only whether the second output is worth computing
+    require_rank(ids, 2, "the ids")
     lookups = [(words, ids), (positions, position_ids or arange(ids.shape[1])), (segments, segment_ids)]
     total = plus(*(widened(node.standard("Gather", table, rows)) for table, rows in lookups if table and rows))
     epsilon = node.float_attr("epsilon", LAYER_NORM_EPSILON)

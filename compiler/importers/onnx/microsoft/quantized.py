@@ -64,6 +64,7 @@ def softmax(node: OnnxNode, x: Value, x_scale: Value, x_zero: Value | None, scal
 
 @converts_contrib("QLinearConcat")
 def concat(node: OnnxNode, scale: Value, zero: Value, *triples: Value) -> Value:
+    require(len(triples) % 3 == 0, "each tensor must come with a scale and a zero point")
     parts = [_real(node, *triples[i : i + 3]) for i in range(0, len(triples), 3)]
     return _quantised(node, node.standard("Concat", *parts, axis=node.int_attr("axis")), scale, zero, zero.dtype)
 
@@ -122,6 +123,7 @@ def matmul_n_bits(
     bits, block, depth, width = node.int_attr("bits", 4), *map(node.int_attr, ("block_size", "K", "N"))
     require(bits in (2, 4, 8), f"weights of {bits} bits are not supported")
     require(order is None and not node.bool_attr("weight_prepacked"), "reordered weights are not supported")
+    require(min(block, depth, width) > 0, "block_size, K and N must be positive")
     blocks = -(-depth // block)
     if zeros and zeros.dtype == "uint8":
         zeros = _codes(zeros, bits, width, blocks)

@@ -1,6 +1,7 @@
 import itertools
 import json
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
@@ -8,8 +9,8 @@ from hypothesis import strategies as st
 
 import opsetc
 from opsetc import opset12 as ops
-from opsetc.reports.names import printable
-from opsetc.reports.page import page_text
+from opsetc.errors import printable
+from opsetc.reports.page import measure_bandwidths, page_text
 from opsetc.reports.profile import KernelTime, Profile, measure
 from opsetc.reports.roofline import Roofline
 from opsetc.reports.trace import trace_text
@@ -80,3 +81,11 @@ def test_rates_are_left_out_where_the_counts_are_not_of_this_run():
     assert not any(kernel.flops or kernel.bytes for kernel in larger.kernels)
     assert "--shape" in larger.notes[-1] and "--shape" not in "".join(usual.notes)
     assert not KernelTime.of(0, {**module.description["kernels"][0], "in_loop": True}, 1, True).flops
+
+
+def test_a_gpu_is_not_held_to_the_peak_of_the_cpu():
+    kernel = {"nodes": [], "op": "Conv", "output": "f32[2]", "flops": 4 * 10**9}  # as before `bytes` was recorded
+    about = {"target": "cuda-sm_90", "threads": None, "kernels": [kernel]}
+    profile = measure("net", SimpleNamespace(description=about, inputs=(), profile=lambda feeds, runs: [2]), [], None)
+    assert profile.figures(profile.kernels[0]) == {"ms": "2000.0000", "Share": "100.0%", "GFLOPS": "2", "GB/s": ""}
+    assert not measure_bandwidths(profile)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from opsetc.errors import Error, file_errors
-from opsetc.reports.names import kernel_kind, printable
+from opsetc.errors import Error, file_errors, printable
+from opsetc.reports.profile import kernel_kind
 from opsetc.runtime.library_file import read_description
 from opsetc.runtime.signature import TensorInfo
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opsetc.reports.names import is_on_gpu, kernel_kind, printable
+from opsetc.errors import printable
+from opsetc.runtime.library import is_on_gpu
 from opsetc.runtime.module import Module
 from opsetc.runtime.signature import Feeds, in_order, usual_size
 from opsetc.targets import usable_cores
@@ -126,6 +127,11 @@ def _are_open_sizes_as_planned(module: Module, feeds: Feeds) -> list[bool]:
         for axis, (size, given) in enumerate(zip(info.shape, array.shape))
         if not isinstance(size, int)
     ]
+
+
+def kernel_kind(entry: Mapping[str, Any]) -> str:
+    """The algorithm of an entry of a description's kernels, or else its main op."""
+    return str(entry.get("algorithm", entry["op"]))
 
 
 def billions(number: float) -> str:

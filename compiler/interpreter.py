@@ -10,6 +10,7 @@ from opsetc.dtypes import Array
 from opsetc.errors import InputError, located
 from opsetc.graph import Dim, dims
 from opsetc.graph.model import Model
+from opsetc.graph.nodes import named
 from opsetc.importers import ModelSource, read
 from opsetc.runtime.signature import Feeds, in_order
 
@@ -21,7 +22,9 @@ def interpret(model: ModelSource, inputs: Feeds = (), outputs: Iterable[str] | N
     """
     model = read(model, outputs=outputs)
     with located(model.path):
-        return dict(zip(model.output_names, map(np.array, model.graph.evaluate(checked_inputs(model, inputs)))))
+        results = model.graph.evaluate(checked_inputs(model, inputs))
+        with named("", "the outputs"):  # a broadcast takes its memory only when it is copied
+            return dict(zip(model.output_names, map(np.array, results)))
 
 
 def checked_inputs(model: Model, inputs: Feeds) -> list[Array]:

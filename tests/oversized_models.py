@@ -132,7 +132,7 @@ def refused():
         "parts.xml": (ir("Split", 'num_splits="2000000000"'), "culprit.*2000000000 parts; the limit is 4096"),
         "depth.xml": (nested_bodies(3000), "nested 17 deep"),
         "depth.tflite": (tflite_branches(40, 1), "nested 17 deep"),
-        "calls.tflite": (tflite_branches(12, 4), r"has \d{11} nodes"),
+        "calls.tflite": (tflite_branches(12, 4), r"has \d{12} nodes"),
     }
 
 

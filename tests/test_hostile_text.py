@@ -52,6 +52,16 @@ def test_names_survive_the_library_its_header_and_its_errors(tmp_path):
         assert repr(name) in str(error.value)
 
 
+@pytest.mark.parametrize("options", [["--graph"], ["--kernels", "--tir", "all", "--asm", "all"]], ids=["graph", "code"])
+def test_names_cannot_add_lines_to_a_listing(options, tmp_path):
+    write(tmp_path / "net.onnx", named_onnx())
+    command = [sys.executable, "-m", "opsetc", "inspect", "net.onnx", *options]
+    listing = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout.decode()
+    assert "".join(listing.split()).isprintable()
+    assert "\\n#error" in listing
+    assert "\n#error" not in listing
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_an_error_is_one_printable_line(name):
     model = named_onnx()

@@ -123,7 +123,7 @@ class PriorBoxV0(Op):
         """Each fixed size is repeated over a square of `density` by `density` places, in whole pixels."""
         fits = len(self.density) == len(self.fixed_size) and all(1 <= density < math.inf for density in self.density)
         require(fits, f"needs a density of 1 or more for each fixed size, but got {self.density}")
-        boxes = []
+        boxes: list[list[float]] = []
         for size, density in zip(self.fixed_size, map(int, self.density)):
             shift = int(size / density)
             shapes = [(size, ratio) for ratio in self.fixed_ratio or self._other_ratios()]

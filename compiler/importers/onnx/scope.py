@@ -125,7 +125,7 @@ class Scope:
             inputs.pop()
         check_against_schema(node, inputs)
         try:
-            result = converter(node, *_fitted_to(converter, inputs))
+            result = converter(node, *_fitted_to(converter, inputs, is_checked=bool(node.schema)))
         except _MISFITS as error:
             raise ModelError(f"its inputs {inputs} and attributes do not fit together ({error})") from error
         if node.domain and not node.schema and not isinstance(converter, partial):
@@ -137,14 +137,14 @@ def _load(read: Any, tensor: Any) -> Value:
     return constant(read(tensor))
 
 
-def _fitted_to(converter: Converter, inputs: list[Any]) -> list[Any]:
-    """`inputs`, with None for each further parameter that has no default."""
+def _fitted_to(converter: Converter, inputs: list[Any], is_checked: bool) -> list[Any]:
+    """`inputs`, with None for each further parameter that has no default. Annotations stand in for a missing schema."""
     parameters = list(inspect.signature(converter).parameters.values())[1:]
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         require(len(inputs) <= len(positional), f"takes at most {len(positional)} inputs, got {len(inputs)}")
     filled = inputs + [None] * (sum(p.default is p.empty for p in positional) - len(inputs))
-    for parameter, given in zip(positional, filled):  # ops outside the standard have no schema to be checked against
+    for parameter, given in () if is_checked else zip(positional, filled):
         if parameter.annotation == "Value" or (parameter.annotation == "Value | None" and given is not None):
             problem = "is missing" if given is None else "must be a tensor"
             require(isinstance(given, Value), f"its input {parameter.name!r} {problem}")

@@ -24,6 +24,11 @@ class Gpu:
         return 32 if self.api == "cuda" else 1
 
     @property
+    def has_binary(self) -> bool:
+        """Whether libraries hold machine code. If not, the driver compiles the kernels when it first sees them."""
+        return self.name != self.api
+
+    @property
     def has_tensor_cores(self) -> bool:
         """Whether there are any that multiply bf16."""
         return self.capability >= 80

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from opsetc.dtypes import item_size
+from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim, Graph, Node, Value, dims, require
 from opsetc.graph.nodes import Assert, Dims, describe, named
 from opsetc.lowering.c_text import Function, byte_count, integer_literal, integer_type, string_literal
@@ -37,6 +37,8 @@ Memory: TypeAlias = Block | int  # in the arena, or a slot
 
 
 class Driver:
+    WEIGHTS, PREPARE_OUTPUT = "weights", "opsetc_output"  # as C
+
     def __init__(self, cookbook: Cookbook, weights: Weights, label: str = "") -> None:
         self.c, self.arena, self.slots = Function(), Arena(), Slots()
         self.kernels: dict[Kernel, str] = {}
@@ -68,14 +70,15 @@ class Driver:
 
         def output(i: int) -> Destination:
             def prepare(sizes: Sequence[str]) -> str:
-                self.c.line(f"TRY(opsetc_output(context, {i}, outputs, {_array(sizes)}));")
+                self.c.line(f"TRY({self.PREPARE_OUTPUT}(context, {i}, outputs, {integer_array(sizes)}));")
                 return f"DATA(outputs[{i}])"
 
             return prepare
 
         self._graph(graph, arguments, [output(i) for i in range(len(graph.results))])
 
-    def _graph(self, graph: Graph, arguments: Sequence[Place], destinations: Sequence[Destination]) -> None:
+    def _graph(self, graph: Graph, arguments: Sequence[Place], destinations: Sequence[Destination | None]) -> None:
+        """A result without a destination is dropped."""
         plan = Plan(graph, self._cookbook)
         pointers = {value: place.pointer for value, place in zip(graph.parameters, arguments)}
         for value, place in zip(graph.parameters, arguments):
@@ -88,9 +91,10 @@ class Driver:
 
         def allocate(value: Value) -> str:
             # A view's sizes may hang on what is computed later, and then its result is copied at the end.
-            if value in direct and all(map(self.c.is_bound, dims.symbols(*graph.results[direct[value]].shape))):
+            destination = destinations[direct[value]] if value in direct else None
+            if destination and all(map(self.c.is_bound, dims.symbols(*graph.results[direct[value]].shape))):
                 written.add(direct[value])
-                return destinations[direct[value]](self._sizes(graph.results[direct[value]]))
+                return destination(self._sizes(graph.results[direct[value]]))
             pointer, memory = self._take(value.nbytes)
             expiring[plan.last_step[value]].append(memory)
             return pointer
@@ -122,9 +126,9 @@ class Driver:
                 self._check(plan, value)
             self._give_back(expiring.pop(position, []))
 
-        for i, value in enumerate(graph.results):
-            if i not in written:
-                self._copy(destinations[i](self._sizes(value)), place_of(value), value.dtype)
+        for i, (value, destination) in enumerate(zip(graph.results, destinations)):
+            if destination and i not in written:
+                self._copy(destination(self._sizes(value)), place_of(value), value.dtype)
         self._give_back(expiring.pop(len(plan.steps), []))
 
     # Sizes and checks
@@ -136,7 +140,7 @@ class Driver:
         for atom in plan.symbols[value]:
             assert atom.source
             if atom.source.is_element:
-                self.c.bind(atom, f"(({integer_type(value.dtype)} *){place.pointer})[{atom.source.position}]")
+                self.c.bind(atom, self._read(place.pointer, value.dtype, atom.source.position))
             elif not self.c.is_bound(atom):
                 self.c.bind(atom, place.sizes[atom.source.position])
 
@@ -167,11 +171,26 @@ class Driver:
 
     def _constant(self, value: Value) -> str:
         if value not in self._constants:
-            self._constants[value] = f"(weights + {self._weights.add(value.array())})"
+            self._constants[value] = f"({self.WEIGHTS} + {self._weights.add(value.array())})"
         return self._constants[value]
 
     def _copy(self, destination: str, source: Place, dtype: str) -> None:
         self.c.line(f"opsetc_copy(context, {destination}, {source.pointer}, {byte_count(source.sizes, dtype)});")
+
+    # Single integers
+
+    def _read(self, pointer: str, dtype: str, position: int = 0) -> str:
+        """An expression for an element of a tensor."""
+        return f"(({integer_type(dtype)} *){pointer})[{position}]"
+
+    def _write(self, pointer: str, dtype: str, value: str, position: int = 0) -> None:
+        self.c.line(f"(({integer_type(dtype)} *){pointer})[{position}] = {value};")
+
+    def _scalar(self, value: Value, pointer: str) -> str:
+        """Like `_read`, which on a GPU must wait, but it spares that if the number is known anyway."""
+        if value.foldable:
+            return integer_literal(int(value.array().item()))
+        return self.c.dim(value.ints()[0]) if isinstance(value.op, Dims) else self._read(pointer, value.dtype)
 
     # Kernels
 
@@ -179,32 +198,41 @@ class Driver:
         if isinstance(step.node.op, Dims):
             (value,) = step.node.outputs
             for i, element in enumerate(value.ints()):
-                self.c.line(f"(({integer_type(value.dtype)} *){pointer_of(value)})[{i}] = {self.c.dim(element)};")
+                self._write(pointer_of(value), value.dtype, self.c.dim(element), i)
             return
         assert step.recipe and step.group, f"{step.node} has no schedule"
-        pointers: dict[Storage, str] = {}
-        temporaries = []
-        for storage in dict.fromkeys(x for kernel in step.recipe.kernels for x in kernel.storages):
-            if storage.value:
-                pointers[storage] = pointer_of(step.binding[storage.value])
-            elif storage.pack:
-                array = storage.pack(*(step.binding[source].array() for source in storage.sources))
-                assert (array.size, array.dtype.name) == (storage.size, storage.dtype), f"{step.node}: wrongly packed"
-                pointers[storage] = f"(weights + {self._weights.add(array)})"
-            elif storage.kind == "temporary":
-                pointers[storage], memory = self._take(storage.size * item_size(storage.dtype))
-                temporaries.append(memory)
-        anchor = step.group.anchor
-        for kernel in step.recipe.kernels:
-            self._launch(kernel, pointers, anchor)
+        self._run(step, pointer_of)
+        anchor, storages = step.group.anchor, step.recipe.storages
         names = list(dict.fromkeys(node.name for node in (anchor, *step.group.nodes) if node.name))
         notes = {key: note for key, note in step.recipe.notes.items() if not callable(note)}
-        sizes = [x.value.nbytes if x.value else x.size * item_size(x.dtype) for x in pointers if x.kind != "temporary"]
+        sizes = [x.value.nbytes if x.value else x.size * item_size(x.dtype) for x in storages if x.value or x.pack]
         notes |= {"bytes": sum(sizes)} if dims.is_static(*sizes) else {}
         notes |= {"in_loop": True} if self._loops else {}
         self.launches.append({"nodes": names, "op": anchor.op.name, "output": str(step.node.outputs[0]), **notes})
         self.launched.append(step.recipe.kernels)
+
+    def _run(self, step: Step, pointer_of: Callable[[Value], str]) -> None:
+        assert step.recipe and step.group
+        pointers: dict[Storage, str] = {}
+        temporaries = []
+        for storage in step.recipe.storages:
+            if storage.value:
+                pointers[storage] = pointer_of(step.binding[storage.value])
+            elif storage.pack:
+                pointers[storage] = f"({self.WEIGHTS} + {self._weights.add(self._packed(step, storage))})"
+            elif storage.kind == "temporary":
+                pointers[storage], memory = self._take(storage.size * item_size(storage.dtype))
+                temporaries.append(memory)
+        for kernel in step.recipe.kernels:
+            self._launch(kernel, pointers, step.group.anchor)
         self._give_back(temporaries)
+
+    @staticmethod
+    def _packed(step: Step, storage: Storage) -> Array:
+        assert storage.pack
+        array = storage.pack(*(step.binding[source].array() for source in storage.sources))
+        assert (array.size, array.dtype.name) == (storage.size, storage.dtype), f"{step.node}: wrongly packed"
+        return array
 
     def _launch(self, kernel: Kernel, pointers: dict[Storage, str], anchor: Node) -> None:
         arguments = []
@@ -221,7 +249,9 @@ class Driver:
         name = self.kernels.setdefault(kernel, f"opsetc_kernel_{len(self.kernels)}{self._label}")
         share = integer_literal(max(round(SMALLEST_SHARE / max(kernel.work, 1)), 1))
         tasks = self.c.dim(kernel.tasks)
-        call = f"opsetc_launch(context, {len(self.launches)}, {name}_tasks, {_array(arguments)}, {tasks}, {share})"
+        call = (
+            f"opsetc_launch(context, {len(self.launches)}, {name}_tasks, {integer_array(arguments)}, {tasks}, {share})"
+        )
         if not kernel.messages:
             self.c.line(f"{call};")
             return
@@ -239,7 +269,8 @@ class Driver:
             places.append(Place(pointer or f"slots[{memory}].data", [self.c.variable("0") for _ in value.shape]))
             memories.append(memory)
             destinations.append(self._into(places[-1], memory, value.dtype))
-        for opening, body in ((f"if (*{inputs[0].pointer})", node.op.then_body), ("else", node.op.else_body)):
+        condition = self._scalar(node.inputs[0], inputs[0].pointer)
+        for opening, body in ((f"if ({condition})", node.op.then_body), ("else", node.op.else_body)):
             with self.c.block(opening):
                 self._graph(body, inputs[1:], destinations)
         return places, memories
@@ -272,8 +303,9 @@ class Driver:
 
             return prepare
 
-        iteration, go_on = c.variable("0"), c.variable(f"*{inputs[1].pointer}", "char")
-        trips = c.variable(f"*(int64_t *){inputs[0].pointer}")
+        iteration, condition = c.variable("0"), node.op.body.results[0]
+        trips, go_on = (c.variable(self._scalar(x, place.pointer)) for x, place in zip(node.inputs[:2], inputs))
+        (counter, counter_memory), (verdict, verdict_memory) = self._take(8), self._take(1)
         current = [in_slot(place.sizes) for place in inputs[2 : 2 + count]]
         following = [in_slot(place.sizes) for place in inputs[2 : 2 + count]]
         stacks = [
@@ -285,23 +317,25 @@ class Driver:
             self.slot_bytes[slot] = max(self.slot_bytes[slot], int(value.nbytes) if value.is_static else 0)
         for (place, slot), initial, value in zip(current, inputs[2:], node.outputs):
             self._copy(self._into(place, slot, value.dtype)(initial.sizes), initial, value.dtype)
-        destinations: list[Destination] = [lambda sizes: f"(&{go_on})"]
+        destinations: list[Destination | None] = [None if condition.foldable else lambda sizes: verdict]
         destinations += [self._into(place, slot, value.dtype) for (place, slot), value in zip(following, node.outputs)]
         destinations += [
             collect(place, slot, value.dtype) for (place, slot), value in zip(stacks, node.outputs[count:])
         ]
         with c.block(f"for (; {go_on} && ({trips} == -1 || {iteration} < {trips}); {iteration}++)"):
-            arguments = [Place(f"((char *)&{iteration})", []), *(place for place, _ in current), *inputs[2 + count :]]
+            self._write(counter, "int64", iteration)
+            arguments = [Place(counter, []), *(place for place, _ in current), *inputs[2 + count :]]
             self._loops += 1
             self._graph(node.op.body, arguments, destinations)
             self._loops -= 1
+            c.line(f"{go_on} = {int(condition.array().item()) if condition.foldable else self._read(verdict, 'bool')};")
             for (old, old_slot), (new, new_slot) in zip(current, following):
                 c.line(f"swap_slots(slots + {old_slot}, slots + {new_slot});")
                 for variable, size in zip(old.sizes, new.sizes):
                     c.line(f"{variable} = {size};")
         for place, _ in stacks:
             c.line(f"{place.sizes[0]} = {iteration};")
-        self._give_back([slot for _, slot in following])
+        self._give_back([counter_memory, verdict_memory, *(slot for _, slot in following)])
         return [place for place, _ in current + stacks], [slot for _, slot in current + stacks]
 
     def _variable(self, name: str, value: Value) -> str:
@@ -313,11 +347,13 @@ class Driver:
 
     def _load_state(self, op: LoadState, value: Value) -> list[Place]:
         variable = self._variable(op.variable_id, value)
-        shape = _array([str(size) for size in op.shape])
+        shape = integer_array([str(size) for size in op.shape])
         name = string_literal(f"variable {op.variable_id!r}")
         self.c.line(f"TRY(opsetc_load(context, {variable}, {value.rank}, {shape}, {item_size(op.dtype)}, {name}));")
         sizes = [f"{variable}->value.shape[{axis}]" for axis in range(value.rank)]
-        return [Place(f"{variable}->value.memory.data", sizes), Place(f"(&{variable}->is_set)", [])]
+        is_set, _kept_for_good = self._take(1)
+        self._write(is_set, "bool", f"{variable}->is_set")
+        return [Place(f"{variable}->value.memory.data", sizes), Place(is_set, [])]
 
     def _store_state(self, node: Node, source: Place) -> str:
         assert isinstance(node.op, StoreState)
@@ -325,10 +361,10 @@ class Driver:
         variable = self._variable(node.op.variable_id, value)
         size = byte_count(source.sizes, value.dtype)
         self.c.line(
-            f"TRY(opsetc_store(context, {variable}, {value.rank}, {_array(source.sizes)}, {source.pointer}, {size}));"
+            f"TRY(opsetc_store(context, {variable}, {value.rank}, {integer_array(source.sizes)}, {source.pointer}, {size}));"
         )
         return f"{variable}->next.memory.data"
 
 
-def _array(elements: Sequence[str]) -> str:
+def integer_array(elements: Sequence[str]) -> str:
     return f"(int64_t[]){{{', '.join(elements) or '0'}}}"

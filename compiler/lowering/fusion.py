@@ -13,7 +13,7 @@ from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.movement import Expand, Take, Transpose
 from opsetc.relay_ops.shapes import View
-from opsetc.schedules import Group, find_schedule
+from opsetc.schedules import Group, Options, find_schedule
 from opsetc.schedules.bands import continues_chain
 from opsetc.schedules.site import scattered_layout
 from opsetc.targets import Cpu
@@ -22,8 +22,9 @@ MOST_NODES = 48  # in one group; LLVM's time grows faster than the length of a k
 _DIVISIONS = (arithmetic.Divide, arithmetic.Mod, arithmetic.FloorMod)  # on integers, they branch
 
 
-def fuse(graph: Graph, cpu: Cpu) -> dict[Node, Group]:
+def fuse(graph: Graph, options: Options) -> dict[Node, Group]:
     """The groups, each under its last node. Nodes that the driver handles itself are in none."""
+    cpu = options.cpu
     readers: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for value in node.inputs:
@@ -55,7 +56,8 @@ def fuse(graph: Graph, cpu: Cpu) -> dict[Node, Group]:
             group.nodes.insert(0, node)
             group_of[node] = group
     groups = sorted(set(group_of.values()), key=lambda group: group.nodes[-1].serial)
-    return {group.nodes[-1]: group for group in _chained(groups, readers, in_memory, group_of, cpu)}
+    chained = groups if options.gpu else _chained(groups, readers, in_memory, group_of, cpu)
+    return {group.nodes[-1]: group for group in chained}
 
 
 def _chained(

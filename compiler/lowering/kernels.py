@@ -17,8 +17,10 @@ from opsetc.lowering.variants import Variants, identity, values_of
 from opsetc.progress import tracked
 from opsetc.relay_ops.kernel import Code
 from opsetc.relay_ops.kernel.code import Kernel
+from opsetc.relay_ops.kernel.tensor import Storage
 from opsetc.schedules import Group, Options, Site, find_schedule
 from opsetc.schedules.bands import bands
+from opsetc.schedules.gpu import write_for_gpu
 from opsetc.schedules.neon import NeonDialect
 from opsetc.targets import Cpu, usable_cores
 
@@ -32,6 +34,10 @@ class Recipe:
     kernels: Sequence[Kernel]
     values: Sequence[Value]
     notes: dict[str, Any]
+
+    @property
+    def storages(self) -> list[Storage]:
+        return list(dict.fromkeys(x for kernel in self.kernels for x in kernel.storages))
 
 
 class Cookbook:
@@ -54,10 +60,14 @@ class Cookbook:
     def _write(self, group: Group) -> Site:
         found, is_empty = find_schedule(group.anchor), all(value.size == 0 for value in group.outputs)
         assert found
+        if self.options.gpu and not is_empty and (on_gpu := write_for_gpu(group, found, self.options)):
+            return on_gpu
         with Code.writing(NeonDialect() if self.options.cpu.architecture == "aarch64" else None) as code:
             site = Site(group, code, self.options)
             if not is_empty:
                 (bands if group.stages else found.write)(site)
+        if self.options.gpu:  # whose tuner and cost model have nothing to say about this kernel
+            site.notes = {"algorithm": f"{group.anchor.op.name} on the host"} if code.kernels else {}
         return site
 
 

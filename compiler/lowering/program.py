@@ -8,6 +8,8 @@ from pathlib import Path
 
 from opsetc.graph import Graph
 from opsetc.lowering.driver import Driver
+from opsetc.lowering.gpu_driver import GpuDriver
+from opsetc.lowering.gpu_kernels import GpuKernels
 from opsetc.lowering.kernels import Cookbook, generate_code, write_objects
 from opsetc.lowering.memory import Weights
 from opsetc.relay_ops.kernel.code import Kernel
@@ -25,18 +27,20 @@ class Program:
         label: str = "",
     ) -> None:
         """`label` ends the names of `run` and of the kernels, so that one library can hold several programs."""
-        self.options = options
-        self.driver = driver = Driver(Cookbook(options), weights, label)
+        self.options, self._folder = options, folder
+        self.driver = driver = (GpuDriver if options.gpu else Driver)(Cookbook(options), weights, label)
         driver.write_model(graph, input_names)
-        self._folder = folder
-        self.backend: Sequence[str] = ("0", "0")  # the last fields of an `opsetc_model`
-        entry_points = "".join(_entry_point(kernel, name) for kernel, name in driver.kernels.items())
-        self.source = entry_points + driver.c.source(f"run{label}")
+        self.gpu_kernels = GpuKernels(driver, options.gpu) if options.gpu and isinstance(driver, GpuDriver) else None
+        self.backend = ("&opsetc_gpu_backend", "&gpu_program") if options.gpu else ("0", "0")  # ends an `opsetc_model`
+        parts = [self.gpu_kernels.declarations(weights.size)] if self.gpu_kernels else []
+        parts += [_entry_point(kernel, name) for kernel, name in driver.kernels.items()]
+        self.source = "".join([*parts, driver.c.source(f"run{label}")])
 
     @cached_property
     def objects(self) -> list[Path]:
+        on_gpu = self.gpu_kernels.write_objects(self.options.cpu, self._folder) if self.gpu_kernels else []
         functions = {name: kernel.function for kernel, name in self.driver.kernels.items()}
-        return write_objects(functions, self.options.cpu, self._folder)
+        return on_gpu + write_objects(functions, self.options.cpu, self._folder)
 
     def tir(self, step: int) -> str:
         """The kernels behind that entry of `driver.launches`, as TVMScript."""
@@ -44,7 +48,10 @@ class Program:
 
     def assembly(self, step: int) -> str:
         """Likewise, as the code that the library holds."""
-        functions = {self.driver.kernels[kernel]: kernel.function for kernel in self.driver.launched[step]}
+        kernels = self.driver.launched[step]
+        if self.gpu_kernels and any(kernel.threads for kernel in kernels):
+            return self.gpu_kernels.listing(kernels)
+        functions = {self.driver.kernels[kernel]: kernel.function for kernel in kernels}
         return str(generate_code(functions, self.options.cpu).inspect_source("asm")) if functions else ""
 
 

@@ -47,7 +47,7 @@ def find_workloads(graph: Graph, options: Options) -> tuple[list[Workload], dict
 
 
 def _groups(graph: Graph, options: Options) -> Iterator[tuple[Group, Value]]:
-    groups = fuse(graph, options.cpu)
+    groups = fuse(graph, options)
     for node in graph.nodes:
         if node in groups:
             yield groups[node], node.outputs[0]

@@ -1,0 +1,128 @@
+"""A GPU's kernels as CUDA or OpenCL C, and as the object files that carry them in a library."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from opsetc.lowering.c_text import string_literal
+from opsetc.lowering.gpu_driver import GpuDriver
+from opsetc.progress import tracked
+from opsetc.relay_ops.kernel.code import Kernel
+from opsetc.targets import Cpu, Gpu, usable_cores
+from opsetc.targets.linker import run_compiler
+from opsetc.targets.nvrtc import compile_cuda, load_nvrtc
+
+KERNELS_A_MODULE = {"cuda": 8, "opencl": 256}  # the cores share NVRTC's modules, but OpenCL builds its own in turn
+
+# Where it finds an NVIDIA driver, TVM would go on to compile the source itself, with a toolkit.
+os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+
+
+class GpuKernels:
+    def __init__(self, driver: GpuDriver, gpu: Gpu) -> None:
+        self._driver, self._gpu = driver, gpu
+        kernels, size = list(driver.gpu_kernels), KERNELS_A_MODULE[gpu.api]
+        self.modules = [kernels[first : first + size] for first in range(0, len(kernels), size)]
+
+    def name(self, kernel: Kernel) -> str:
+        return f"opsetc_gpu_kernel_{self._driver.gpu_kernels[kernel]}"
+
+    def source(self, kernels: Sequence[Kernel]) -> str:
+        """Without the prelude."""
+        return "\n".join(_printed(self.name(kernel), kernel.function, self._gpu) for kernel in kernels)
+
+    def listing(self, kernels: Sequence[Kernel]) -> str:
+        """Their source, and for CUDA also their PTX and what ptxas says of their registers."""
+        source = self.source(kernels)
+        if self._gpu.api != "cuda":
+            return source
+        compiled = compile_cuda(prelude(self._gpu) + source, self._gpu)
+        return "\n".join([source, compiled.ptx.decode(), re.sub(r"(?m)^", "// ", compiled.log.strip())])
+
+    def declarations(self, weight_bytes: int) -> str:
+        """C that defines `gpu_program`."""
+        count, driver = len(self.modules), self._driver
+        images = "".join(f"extern const char opsetc_binary_{i}[], opsetc_text_{i}[];\n" for i in range(count))
+        modules = "".join(
+            f"{{{f'opsetc_binary_{i}' if self._gpu.has_binary else 0}, opsetc_text_{i}}}, " for i in range(count)
+        )
+        kernels = "".join(
+            f'  {{"{self.name(x)}", {i}, {x.threads}, {len(x.storages)}, {len(x.atoms)}}},\n'
+            for i, module in enumerate(self.modules)
+            for x in module
+        )
+        counts = (count, len(driver.gpu_kernels), len(driver.checks), driver.staging_count, self._gpu.capability)
+        return (
+            f'#include "gpu.h"\n#pragma GCC visibility push(hidden)\n{images}#pragma GCC visibility pop\n'
+            f"static const opsetc_gpu_module gpu_modules[] = {{{modules}{{0}}}};\n"
+            f"static const opsetc_gpu_kernel gpu_kernels[] = {{\n{kernels}  {{0}}}};\n"
+            f"static const char *const gpu_checks[] = {{{''.join(f'{string_literal(x)}, ' for x in driver.checks)}0}};\n"
+            "static const opsetc_gpu_program gpu_program = {gpu_modules, gpu_kernels, gpu_checks, "
+            f"{', '.join(map(str, counts))}, &opsetc_weights_address, {weight_bytes}}};\n"
+        )
+
+    def write_objects(self, host: Cpu, folder: Path) -> list[Path]:
+        def images_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:
+            source = prelude(self._gpu) + self.source(kernels)
+            if self._gpu.api != "cuda":
+                return {"text": source.encode()}
+            compiled = compile_cuda(source, self._gpu)
+            return {"text": compiled.ptx} | ({"binary": compiled.cubin} if self._gpu.has_binary else {})
+
+        if self._gpu.api == "cuda":
+            load_nvrtc()
+        lines = ['.section .note.GNU-stack,"",%progbits', ".section .rodata"]
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            for i, images in enumerate(
+                tracked(pool.map(images_of, self.modules), "generating code", len(self.modules))
+            ):
+                for form, content in images.items():
+                    symbol = f"opsetc_{form}_{i}"
+                    (folder / symbol).write_bytes(content + b"\0")
+                    lines += [
+                        f".globl {symbol}",
+                        f".hidden {symbol}",
+                        ".balign 64",
+                        f"{symbol}:",
+                        f'.incbin "{symbol}"',
+                    ]
+        (folder / "gpu_kernels.s").write_text("\n".join(lines) + "\n")
+        run_compiler(host, ["-c", "gpu_kernels.s", "-o", "gpu_kernels.o"], folder)
+        (folder / "gpu.o").write_bytes(_runtime_object(host, self._gpu.api))
+        return [folder / "gpu_kernels.o", folder / "gpu.o"]
+
+
+def prelude(gpu: Gpu) -> str:
+    return "".join(files("opsetc.targets").joinpath(f"{x}_prelude.h").read_text() for x in (gpu.api, "gpu"))
+
+
+def _printed(name: str, function: Any, gpu: Gpu) -> str:
+    target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{gpu.capability}"} if gpu.api == "cuda" else "opencl")
+    attributes = {"global_symbol": name, "calling_conv": 2, "tirx.noalias": True, "target": target}
+    module = tvm.IRModule(
+        {name: function.with_attr(attributes | {"tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"]})}
+    )
+    if gpu.api == "opencl":  # which has no pragma for it
+        module = tirx.transform.UnrollLoop()(module)
+    text: str = tvm.get_global_func(f"target.build.{gpu.api}")(module, target).inspect_source()
+    # TVM's own headers and the prototype come first.
+    return text[text.rindex('extern "C" __global__' if gpu.api == "cuda" else "__kernel") :]
+
+
+@cache
+def _runtime_object(host: Cpu, api: str) -> bytes:
+    with TemporaryDirectory() as folder:
+        source = str(files("opsetc.runtime") / "gpu.c")
+        run_compiler(host, ["-O2", f"-DOPSETC_FOR_{api.upper()}", "-c", source, "-o", "gpu.o"], Path(folder))
+        return Path(folder, "gpu.o").read_bytes()

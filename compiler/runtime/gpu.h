@@ -1,0 +1,35 @@
+/* What the driver of a GPU's library knows of gpu.c. Pointers to tensors are the GPU's, unless they are staged. */
+#pragma GCC visibility push(hidden)
+
+enum { OPSETC_MOST_ARGUMENTS = 256 };
+
+/* Its arguments are `pointers` addresses and then `numbers` i64. */
+typedef struct { const char *name; int32_t module, threads, pointers, numbers; } opsetc_gpu_kernel;
+
+/* Some kernels, each form ending with a null byte: machine code or null, and PTX or OpenCL C. */
+typedef struct { const char *binary, *text; } opsetc_gpu_module;
+
+typedef struct opsetc_gpu_program {
+  const opsetc_gpu_module *modules;
+  const opsetc_gpu_kernel *kernels;
+  const char *const *checks; /* the message for each flag that a kernel may set */
+  int32_t module_count, kernel_count, check_count, staging_count, capability;
+  char *const *weights;
+  int64_t weight_bytes;
+} opsetc_gpu_program;
+
+extern const opsetc_backend opsetc_gpu_backend;
+
+char *opsetc_gpu_weights(opsetc_context *);
+char *opsetc_gpu_flags(opsetc_context *);
+int opsetc_gpu_output(opsetc_context *, int index, opsetc_tensor *outputs, const int64_t *shape);
+/* These only queue their work. An error shows when the host next waits. */
+void opsetc_gpu_launch(opsetc_context *, int step, int kernel, const int64_t *arguments, int64_t blocks);
+void opsetc_gpu_write(opsetc_context *, char *destination, int64_t value, int bytes);
+/* These wait for all that is queued. */
+int opsetc_gpu_read(opsetc_context *, void *host, const char *source, int64_t bytes);
+/* Sets `*host` to buffer number `index` on the host, with a copy of `source` unless that is null. */
+int opsetc_gpu_stage(opsetc_context *, int index, const char *source, int64_t bytes, char **host);
+int opsetc_gpu_unstage(opsetc_context *, char *destination, const char *host, int64_t bytes);
+
+#pragma GCC visibility pop

@@ -1,0 +1,214 @@
+/* gpu.c's device, through CUDA's driver API. It is declared here, so building needs no toolkit. */
+
+enum { TAKES_CUDA_MEMORY = 1 };
+enum { CUDA_INVALID_VALUE = 1, CUDA_OUT_OF_MEMORY = 2, CUDA_NO_DEVICE = 100, CUDA_UNSUPPORTED_PTX_VERSION = 222 };
+enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+enum { STREAM_NON_BLOCKING = 1, EVENT_WITHOUT_TIMING = 2, CAPTURE_THREAD_LOCAL = 1 };
+#define LEGACY_STREAM ((void *)1)
+
+/* Each gives a CUresult. A CUdeviceptr has 64 bits, and is passed as a pointer would be. */
+#define DRIVER_FUNCTIONS(F) \
+  F(cuInit, unsigned flags) \
+  F(cuGetErrorString, int code, const char **text) \
+  F(cuDeviceGet, int *device, int ordinal) \
+  F(cuDeviceGetAttribute, int *value, int attribute, int device) \
+  F(cuDevicePrimaryCtxRetain, void **context, int device) \
+  F(cuDevicePrimaryCtxRelease_v2, int device) \
+  F(cuCtxPushCurrent_v2, void *context) \
+  F(cuCtxPopCurrent_v2, void **context) \
+  F(cuModuleLoadData, void **module, const void *image) \
+  F(cuModuleGetFunction, void **function, void *module, const char *name) \
+  F(cuModuleUnload, void *module) \
+  F(cuMemAlloc_v2, char **data, size_t bytes) \
+  F(cuMemFree_v2, char *data) \
+  F(cuMemcpyHtoDAsync_v2, char *to, const void *from, size_t bytes, void *stream) \
+  F(cuMemcpyDtoHAsync_v2, void *to, const char *from, size_t bytes, void *stream) \
+  F(cuMemcpyDtoDAsync_v2, char *to, const char *from, size_t bytes, void *stream) \
+  F(cuMemsetD8Async, char *to, unsigned char value, size_t count, void *stream) \
+  F(cuMemsetD32Async, char *to, unsigned value, size_t count, void *stream) \
+  F(cuLaunchKernel, void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, \
+    unsigned block_z, unsigned shared_bytes, void *stream, void **arguments, void **extra) \
+  F(cuStreamCreate, void **stream, unsigned flags) \
+  F(cuStreamDestroy_v2, void *stream) \
+  F(cuStreamSynchronize, void *stream) \
+  F(cuStreamWaitEvent, void *stream, void *event, unsigned flags) \
+  F(cuStreamBeginCapture_v2, void *stream, int mode) \
+  F(cuStreamEndCapture, void *stream, void **graph) \
+  F(cuGraphInstantiateWithFlags, void **executable, void *graph, unsigned long long flags) \
+  F(cuGraphLaunch, void *executable, void *stream) \
+  F(cuGraphExecDestroy, void *executable) \
+  F(cuGraphDestroy, void *graph) \
+  F(cuEventCreate, void **event, unsigned flags) \
+  F(cuEventDestroy_v2, void *event) \
+  F(cuEventRecord, void *event, void *stream) \
+  F(cuEventElapsedTime, float *milliseconds, void *start, void *end)
+#define DECLARE(name, ...) int (*name)(__VA_ARGS__);
+#define NAME(name, ...) #name "\0"
+static struct { DRIVER_FUNCTIONS(DECLARE) } cuda;
+
+#define CALL(q, name, ...) do { if (!(q)->fault.code) (q)->fault = (fault){cuda.name(__VA_ARGS__), #name}; } while (0)
+
+static struct { int number; void *context, **modules, **functions; char *weights; } device;
+
+typedef struct { fault fault; void *stream, *recording, *start, *end, *caller_is_done; } queue;
+
+static int describe_fault(opsetc_context *context, fault found) {
+  const char *text = NULL;
+  if (found.code == CUDA_NO_DEVICE) return opsetc_report(context, OPSETC_DEVICE_FAILED, "there is no CUDA device");
+  if (found.code == CUDA_UNSUPPORTED_PTX_VERSION)
+    return opsetc_report(context, OPSETC_DEVICE_FAILED, "the NVIDIA driver is older than CUDA 13.0: update it");
+  if (found.code == CUDA_OUT_OF_MEMORY) return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of GPU memory in %s", found.call);
+  cuda.cuGetErrorString(found.code, &text);
+  return opsetc_report(context, OPSETC_DEVICE_FAILED, "%s failed: %s (CUDA error %d)", found.call, text ? text : "unknown", found.code);
+}
+
+/* The primary context is the one that CUDA's runtime uses, so the caller's pointers are good in it. */
+static void enter(void) { cuda.cuCtxPushCurrent_v2(device.context); }
+
+static void leave(void) {
+  void *popped;
+  cuda.cuCtxPopCurrent_v2(&popped);
+}
+
+static void load_program(queue *q, const opsetc_gpu_program *program) {
+  for (int i = 0; i < program->module_count && !q->fault.code; i++) {
+    const opsetc_gpu_module *module = &program->modules[i];
+    if (!module->binary || cuda.cuModuleLoadData(&device.modules[i], module->binary)) { /* made for another GPU */
+      device.modules[i] = NULL;
+      CALL(q, cuModuleLoadData, &device.modules[i], module->text);
+    }
+  }
+  for (int i = 0; i < program->kernel_count; i++)
+    CALL(q, cuModuleGetFunction, &device.functions[i], device.modules[program->kernels[i].module], program->kernels[i].name);
+  if (!program->weight_bytes) return;
+  CALL(q, cuMemAlloc_v2, &device.weights, program->weight_bytes);
+  CALL(q, cuStreamCreate, &q->stream, STREAM_NON_BLOCKING);
+  CALL(q, cuMemcpyHtoDAsync_v2, device.weights, *program->weights, program->weight_bytes, q->stream);
+  CALL(q, cuStreamSynchronize, q->stream);
+  if (q->stream) cuda.cuStreamDestroy_v2(q->stream);
+}
+
+static int open_device(opsetc_context *context, const opsetc_gpu_program *program) {
+  TRY(bind_driver(context, "libcuda.so.1", "there is no NVIDIA driver", DRIVER_FUNCTIONS(NAME), (void **)&cuda));
+  queue setup = {0}, *q = &setup;
+  int major = 0, minor = 0;
+  CALL(q, cuInit, 0);
+  CALL(q, cuDeviceGet, &device.number, 0);
+  CALL(q, cuDeviceGetAttribute, &major, CAPABILITY_MAJOR, device.number);
+  CALL(q, cuDeviceGetAttribute, &minor, CAPABILITY_MINOR, device.number);
+  if (!q->fault.code && 10 * major + minor < program->capability)
+    return opsetc_report(context, OPSETC_DEVICE_FAILED, "the library needs sm_%d or later, and the GPU is sm_%d%d; compile the model for it",
+                         program->capability, major, minor);
+  CALL(q, cuDevicePrimaryCtxRetain, &device.context, device.number);
+  if (q->fault.code) return describe_fault(context, q->fault);
+  device.modules = calloc(program->module_count + 1, sizeof(void *));
+  device.functions = calloc(program->kernel_count + 1, sizeof(void *));
+  if (!device.modules || !device.functions) return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of memory for a context");
+  enter();
+  load_program(q, program);
+  leave();
+  return q->fault.code ? describe_fault(context, q->fault) : 0;
+}
+
+static void close_device(const opsetc_gpu_program *program) {
+  if (!device.context) return;
+  enter();
+  for (int i = 0; device.modules && i < program->module_count; i++)
+    if (device.modules[i]) cuda.cuModuleUnload(device.modules[i]);
+  if (device.weights) cuda.cuMemFree_v2(device.weights);
+  leave();
+  cuda.cuDevicePrimaryCtxRelease_v2(device.number);
+  free(device.modules);
+  free(device.functions);
+  memset(&device, 0, sizeof device);
+}
+
+/* Graphs */
+
+static int has_recording(const queue *q) { return q->recording != NULL; }
+
+static void forget_recording(queue *q) {
+  if (q->recording) cuda.cuGraphExecDestroy(q->recording);
+  q->recording = NULL;
+}
+
+static int begin_recording(queue *q) { return !q->fault.code && !cuda.cuStreamBeginCapture_v2(q->stream, CAPTURE_THREAD_LOCAL); }
+
+/* Nothing has run since `begin_recording`, so a recording that fails is simply dropped. */
+static int end_recording(queue *q, int is_wanted) {
+  void *graph = NULL;
+  int is_whole = !cuda.cuStreamEndCapture(q->stream, &graph) && !q->fault.code;
+  if (is_whole && is_wanted && cuda.cuGraphInstantiateWithFlags(&q->recording, graph, 0)) q->recording = NULL;
+  if (graph) cuda.cuGraphDestroy(graph);
+  q->fault = (fault){0};
+  return has_recording(q);
+}
+
+static void replay(queue *q) { CALL(q, cuGraphLaunch, q->recording, q->stream); }
+
+/* Queues */
+
+static void open_queue(queue *q, const opsetc_gpu_program *program) {
+  /* A blocking stream would make other threads' calls on the default stream fail while it is being recorded. */
+  CALL(q, cuStreamCreate, &q->stream, STREAM_NON_BLOCKING);
+  CALL(q, cuEventCreate, &q->start, 0);
+  CALL(q, cuEventCreate, &q->end, 0);
+  CALL(q, cuEventCreate, &q->caller_is_done, EVENT_WITHOUT_TIMING);
+}
+
+static void close_queue(queue *q, const opsetc_gpu_program *program) {
+  forget_recording(q);
+  void *events[] = {q->start, q->end, q->caller_is_done};
+  for (int i = 0; i < 3; i++)
+    if (events[i]) cuda.cuEventDestroy_v2(events[i]);
+  if (q->stream) cuda.cuStreamDestroy_v2(q->stream);
+}
+
+static char *weights_address(queue *q) { return device.weights; }
+
+static char *new_buffer(queue *q, int64_t bytes) {
+  char *data;
+  return cuda.cuMemAlloc_v2(&data, bytes) ? NULL : data;
+}
+
+static void finish(queue *q) {
+  int code = cuda.cuStreamSynchronize(q->stream);
+  if (!q->fault.code) q->fault = (fault){code, "cuStreamSynchronize"};
+}
+
+static void free_buffer(queue *q, char *data) {
+  finish(q); /* queued work may still use it */
+  cuda.cuMemFree_v2(data);
+}
+
+static void wait_for_caller(queue *q) {
+  CALL(q, cuEventRecord, q->caller_is_done, LEGACY_STREAM);
+  CALL(q, cuStreamWaitEvent, q->stream, q->caller_is_done, 0);
+}
+
+static void upload(queue *q, char *to, const char *from, int64_t bytes) { CALL(q, cuMemcpyHtoDAsync_v2, to, from, bytes, q->stream); }
+static void download(queue *q, char *to, const char *from, int64_t bytes) { CALL(q, cuMemcpyDtoHAsync_v2, to, from, bytes, q->stream); }
+static void duplicate(queue *q, char *to, const char *from, int64_t bytes) { CALL(q, cuMemcpyDtoDAsync_v2, to, from, bytes, q->stream); }
+
+/* A graph keeps the value of a memset, where it would keep only the address of a copy's source. */
+static void store(queue *q, char *to, int64_t value, int bytes) {
+  for (int i = 0; i < bytes; i += bytes < 4 ? 1 : 4) {
+    if (bytes < 4) CALL(q, cuMemsetD8Async, to + i, value >> 8 * i, 1, q->stream);
+    else CALL(q, cuMemsetD32Async, to + i, value >> 8 * i, 1, q->stream);
+  }
+}
+
+static void launch(queue *q, const opsetc_gpu_program *program, int index, const int64_t *arguments, int64_t blocks, double *seconds) {
+  const opsetc_gpu_kernel *kernel = &program->kernels[index];
+  void *addresses[OPSETC_MOST_ARGUMENTS];
+  for (int i = 0; i < kernel->pointers + kernel->numbers; i++) addresses[i] = (void *)&arguments[i];
+  if (blocks > INT32_MAX && !q->fault.code) q->fault = (fault){CUDA_INVALID_VALUE, "a launch of over 2^31 blocks"};
+  if (seconds) CALL(q, cuEventRecord, q->start, q->stream);
+  CALL(q, cuLaunchKernel, device.functions[index], blocks, 1, 1, kernel->threads, 1, 1, 0, q->stream, addresses, NULL);
+  if (!seconds) return;
+  float milliseconds = 0;
+  CALL(q, cuEventRecord, q->end, q->stream);
+  finish(q);
+  CALL(q, cuEventElapsedTime, &milliseconds, q->start, q->end);
+  *seconds += 1e-3 * milliseconds;
+}

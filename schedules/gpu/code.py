@@ -1,0 +1,214 @@
+"""Writing kernels for a GPU: blocks of threads, and the memory and barriers that a block shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from opsetc.dtypes import item_size
+from opsetc.graph import Dim, dims
+from opsetc.relay_ops.kernel import Code, Expr, Scalar, Tensor, lift, unravel
+from opsetc.relay_ops.kernel.code import Kernel
+from opsetc.relay_ops.kernel.dialect import ir, tirx
+from opsetc.relay_ops.kernel.tensor import Int, Storage
+from opsetc.schedules.costs import typical
+from opsetc.schedules.gpu.dialect import CDialect
+from opsetc.targets import Gpu
+
+QUAD = 4  # 32-bit elements in the widest load or store
+NARROW_LIMIT = 1 << 30  # in tensors of fewer elements, positions and their sums fit an i32
+SMALLEST_BLOCK = 64
+WIDEST_GATHER = 16  # partial results that a thread reads from shared memory in one round
+
+
+class GpuCode(Code):
+    """A kernel is `f(*storages, *their byte offsets if on OpenCL, *atoms)`, and a task is a block of threads.
+
+    If `is_narrow`, indices have 32 bits, which halves their cost, and a tensor too large for it raises OverflowError.
+    """
+
+    def __init__(self, gpu: Gpu, is_narrow: bool) -> None:
+        self.gpu, self.index_type = gpu, "int32" if is_narrow else "int64"
+        self._block_number, self._thread = (Expr.variable("int32", name=name) for name in ("block", "thread"))
+        self._offsets: dict[Storage, Expr] = {}
+        self._scratch_sizes: dict[Storage, Dim] = {}  # for one thread
+        super().__init__(CDialect(f"u{self.index_type}"))
+
+    @property
+    def thread(self) -> Expr:
+        """The number of this thread within its block."""
+        return self._thread.astype(self.index_type)
+
+    # Kernels
+
+    def blocks(self, *extents: Dim, threads: int) -> Iterator[list[Int]]:
+        """A kernel with a block for each index of `extents`."""
+        assert len(self._blocks) == 1, "a kernel cannot be inside another statement"
+        self._finish_kernel(1)
+        self._threads = threads
+        yield self.indices(self._block_number.astype(self.index_type), extents)
+        self._finish_kernel(dims.product(extents))
+
+    def each(self, *extents: Dim, threads: int | None = None) -> Iterator[list[Int]]:
+        """A kernel with a thread for each index of `extents`. Adjacent threads go along the last axis."""
+        count = dims.product(extents)
+        if count == 0:
+            return
+        is_few = typical(count) < self.gpu.cores * self.gpu.most_threads  # small blocks then reach more cores
+        threads = threads or (SMALLEST_BLOCK if is_few else self.gpu.most_threads)
+        for _ in self.blocks(dims.ceildiv(count, threads), threads=threads):
+            position = self.let(self._position(threads))
+            with self.when(position < count):
+                yield self.indices(position, extents)
+
+    def parallel_grid(self, *extents: Dim) -> Iterator[tuple[Int, ...]]:
+        for index in self.each(*extents):
+            yield tuple(i.astype("int64") if isinstance(i, Expr) else i for i in index)
+
+    def task_length(self, most: int) -> int:
+        return 1
+
+    def indices(self, position: Int, extents: Sequence[Int]) -> list[Int]:
+        return [0 if n == 1 else self.index(i) for i, n in zip(unravel(position, extents), extents)]
+
+    def counting(self, end: Dim, unroll: bool = False) -> Iterator[Int]:
+        """Like `loop`, with a counter of the type of indices."""
+        return map(self.narrow, self.loop(end, unroll=unroll))
+
+    def narrow(self, counter: Int) -> Int:
+        return counter.astype(self.index_type) if isinstance(counter, Expr) else counter
+
+    # Memory
+
+    def shared(self, shape: Sequence[int], dtype: str) -> Tensor:
+        """Uninitialised memory that the threads of a block share."""
+        tensor = self._tensor(Storage("shared", dtype, dims.product(shape)), shape)
+        self._locals.append(tensor.storage)
+        return tensor
+
+    def scratch(self, shape: Sequence[Dim], dtype: str) -> Tensor:
+        tensor = self.temporary(shape, dtype)
+        self._scratch_sizes[tensor.storage] = tensor.size
+        return tensor.view(shape, None, self._position(self._block_size).astype("int64") * tensor.size)
+
+    def words(self, bytes: Tensor) -> Tensor:
+        """An operand of 8-bit elements, four to an i32. Its last axis must be packed, and a multiple of four."""
+        whole = self._tensor(Storage("operand", "int32", value=bytes.value), [bytes.size // QUAD])
+        return whole.view([*bytes.shape[:-1], bytes.shape[-1] // QUAD])
+
+    def read(self, tensor: Tensor, offset: Int, count: int) -> list[Expr]:
+        """One element, or a quad from an `offset` that is a multiple of four."""
+        cells = self.local([count], tensor.dtype)
+        self.move(cells, 0, tensor, offset, count)
+        return [cells[i] for i in range(count)]
+
+    def write(self, tensor: Tensor, offset: Int, values: Sequence[Expr]) -> None:
+        """The reverse of `read`."""
+        self.move(tensor, offset, self.holding(values, tensor.dtype), 0, len(values))
+
+    def holding(self, values: Sequence[Scalar], dtype: str) -> Tensor:
+        cells = self.local([len(values)], dtype)
+        for i, value in enumerate(values):
+            cells[i] = value
+        return cells
+
+    def move(self, target: Tensor, to: Int, source: Tensor, start: Int, count: int) -> None:
+        if count == QUAD and item_size(source.dtype) == 4:
+            self.perform(
+                "opsetc_move_quad", *(tirx.address_of(x.element(i)) for x, i in ((target, to), (source, start)))
+            )
+            return
+        for i in range(count):
+            target.store(to + i, source.load(start + i))
+
+    # Working together
+
+    def perform(self, function: str, *arguments: Any) -> None:
+        """Call a function of the prelude for its effect, with arguments that are TIR."""
+        self._blocks[-1].append(tirx.Evaluate(tirx.call_extern("void", function, *arguments)))
+
+    def barrier(self) -> None:
+        """Every thread of the block must come here."""
+        self.perform("opsetc_barrier")
+
+    def across(self, value: Expr, merge: Callable[[Expr, Expr], Expr], team: int, spacing: int = 1) -> Expr:
+        """`value` merged over each `team` threads that are `spacing` apart. Both are powers of two.
+
+        Every thread of the block must come here, once, and gets its team's result.
+        """
+        total, distance, span = self.variable(value), spacing, team * spacing
+        wide = value.dtype if item_size(value.dtype) >= 4 else "int32"
+        while distance < min(span, self.gpu.warp):
+            other = tirx.call_extern(wide, "opsetc_exchange", total.astype(wide).tir, distance)
+            total.set(merge(total, self.let(Expr(other, wide, 1, [total]).astype(value.dtype))))
+            distance *= 2
+        while distance < span:
+            cells, count = self.shared([self._threads], value.dtype), min(span // distance, WIDEST_GATHER)
+            cells[self.thread] = total
+            self.barrier()
+            first = self.let(self.thread - self.thread // distance % count * distance)
+            total.set(cells[first])
+            for i in range(1, count):
+                total.set(merge(total, cells[first + i * distance]))
+            distance *= count
+        return total
+
+    # Checks
+
+    def check(self, condition: Expr, message: str) -> None:
+        with self.when(~condition):
+            self._blocks[-1].append(tirx.Evaluate(self.failure(message).tir))
+            self.perform("opsetc_leave")
+
+    def failure(self, message: str) -> Expr:
+        """It sets the message's flag, which the host reads before it next trusts a result."""
+        self._flags = self._flags or self._tensor(Storage("flags", "uint8"), [0])
+        flag = tirx.address_of(self._flags.element(len(self._messages)))
+        self._messages.append(message)
+        return Expr(tirx.call_extern("int32", "opsetc_fail", flag), "int32", risky=True)
+
+    # Assembling kernels
+
+    def finish(self) -> None:
+        """Make a kernel of any sequential code that has been written since the last."""
+        self._finish_kernel(1)
+
+    @property
+    def _block_size(self) -> Expr:
+        return Expr(tirx.call_pure_extern("int32", "opsetc_block_size"), "int32")
+
+    def _position(self, threads: Int) -> Expr:
+        return self._block_number.astype(self.index_type) * threads + self.thread
+
+    def _tensor(self, storage: Storage, shape: Sequence[Dim]) -> Tensor:
+        tensor = super()._tensor(storage, shape)
+        if self.index_type == "int32" and not (tensor.is_static and dims.certain(tensor.size < NARROW_LIMIT)):
+            raise OverflowError
+        if self.gpu.api == "cuda" or storage.kind in ("local", "shared"):
+            return tensor
+        # OpenCL's pointers are whole buffers, and every tensor is a part of one.
+        self._offsets[storage] = Expr.variable("int64", name="offset")
+        return tensor.view(shape, None, self._offsets[storage] // item_size(storage.dtype))
+
+    def _start_kernel(self) -> None:
+        super()._start_kernel()
+        self._threads = 1
+        self._flags: Tensor | None = None
+
+    def _assemble(self, body: Any, tasks: Dim) -> Kernel:
+        for variable, tag, extent in (
+            (self._thread, "threadIdx.x", self._threads),
+            (self._block_number, "blockIdx.x", 2**31 - 1),
+        ):
+            bound = tirx.IterVar(ir.Range(0, extent), variable.tir, tirx.IterVar.ThreadIndex, tag)
+            body = tirx.AttrStmt(bound, "thread_extent", lift(extent, "int32").tir, body)
+        storages, atoms = self._used_in(
+            body, [x.tir for x in (self._thread, self._block_number, *self._offsets.values())]
+        )
+        for storage in (x for x in storages if x in self._scratch_sizes):
+            needed = self._scratch_sizes[storage] * tasks * self._threads
+            storage.size = dims.maximum(storage.size, needed)
+        pointers, declared = self._declared(storages, body)
+        offsets = [self._offsets[x].tir for x in storages if x in self._offsets]
+        function = tirx.PrimFunc([*pointers, *offsets, *(self._atoms[atom] for atom in atoms)], declared)
+        return Kernel(function, storages, atoms, tasks, self._work, tuple(self._messages), self._threads)

@@ -1,0 +1,102 @@
+"""A thread for each element, and ops that bring their own loops."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cache
+
+from opsetc.graph import Value, dims
+from opsetc.relay_ops.kernel import Expr, broadcast_index
+from opsetc.schedules import injective as cpu
+from opsetc.schedules import transposition as cpu_transposition
+from opsetc.schedules.costs import typical
+from opsetc.schedules.gpu.dialect import HostOnly
+from opsetc.schedules.gpu.site import GpuSite, instead_of, run_length
+
+FEW_ELEMENTS = 256  # one thread gets through these sooner than they could go to the host and back
+MOST_ELEMENTS_A_THREAD = 4096
+SIDE = 32  # of the square that a block transposes
+
+
+@instead_of(cpu.program)
+def program(site: GpuSite) -> None:
+    """Each task of the op's parallel loops gets a thread. If that leaves the threads few and long, the host is faster."""
+    cpu.program(site)
+    site.code.finish()
+    for kernel in site.code.kernels:
+        threads = typical(kernel.tasks) * kernel.threads
+        elements = max((typical(x.value.size) for x in kernel.storages if x.value), default=0)
+        if elements > FEW_ELEMENTS and (typical(kernel.tasks) == 1 or elements > MOST_ELEMENTS_A_THREAD * threads):
+            raise HostOnly
+
+
+@instead_of(cpu.injective)
+@instead_of(cpu.pad)
+def injective(site: GpuSite) -> None:
+    code, (out,), (result,) = site.code, site.outputs, site.group.outputs
+    if not cpu.is_elementwise(site):
+        for index in code.parallel_grid(*out.shape):
+            out[index] = site.operand(result)[index]
+        return
+
+    shape, views = cpu.merged_operands(site)
+    is_plain = bool(shape) and all(view.shape[-1] in (1, shape[-1]) for view in views.values())
+    count = run_length(shape[-1]) if is_plain else 1
+    for index in code.each(*shape[:-1], *(size // count for size in shape[-1:])):
+        first = [*index[:-1], *(i * count for i in index[-1:])]
+
+        @cache
+        def run_of(x: Value) -> list[Expr]:
+            if x not in views:
+                return [site.operand(x)[[0] * x.rank]] * count
+            view = views[x]
+            offset = view.offset(broadcast_index(first, view.shape, shape))  # noqa: B023
+            return code.read(view, offset, 1) * count if view.shape[-1:] == (1,) else code.read(view, offset, count)
+
+        results = [site.elementwise(result, lambda x: run_of(x)[i]) for i in range(count)]  # noqa: B023
+        code.write(out, out.view(shape).offset(first), results)
+
+
+@instead_of(cpu.concat)
+def concat(site: GpuSite) -> None:
+    (out,), parts = site.outputs, [site.operand(x) for x in site.anchor.inputs]
+    axis = site.op.axis % out.rank
+    starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
+    # Drivers limit the bytes of a kernel's arguments, so a long list of parts takes several.
+    for first in range(0, len(parts), 8):
+        batch, start = parts[first : first + 8], starts[first]
+        length = sum(part.shape[axis] for part in batch)
+        for index in site.code.parallel_grid(*out.shape[:axis], length, *out.shape[axis + 1 :]):
+            before, position, after = index[:axis], index[axis] + start, index[axis + 1 :]
+            for part, own in zip(batch, starts[first:]):
+                if part.size != 0:
+                    with site.code.when(_is_within(position - own, part.shape[axis])):
+                        out[[*before, position, *after]] = part[[*before, position - own, *after]]
+
+
+def _is_within(position: Expr | dims.Dim, size: dims.Dim) -> Expr | dims.Dim:
+    return (
+        (position >= 0) & (position < size)
+        if isinstance(position, Expr)
+        else dims.all_of(position >= 0, position < size)
+    )
+
+
+@instead_of(cpu_transposition.transposition)
+def transposition(site: GpuSite) -> None:
+    """A square goes through shared memory, so that adjacent threads read adjacent elements, and write them too."""
+    code, (source, target) = site.code, cpu_transposition.matrices(site)
+    *leading, rows, columns = target.shape
+    threads = code.gpu.most_threads
+    for *outer, i, j in code.blocks(*leading, dims.ceildiv(rows, SIDE), dims.ceildiv(columns, SIDE), threads=threads):
+        square = code.shared([SIDE, SIDE + 1], target.dtype)  # the spare column puts a column's cells in all banks
+        line, lane = code.indices(code.thread, [threads // SIDE, SIDE])
+        for step in range(0, SIDE, threads // SIDE):
+            row, column = i * SIDE + lane, j * SIDE + line + step
+            with code.when((row < rows) & (column < columns)):
+                square[lane, line + step] = source[[*outer, row, column]]
+        code.barrier()
+        for step in range(0, SIDE, threads // SIDE):
+            row, column = i * SIDE + line + step, j * SIDE + lane
+            with code.when((row < rows) & (column < columns)):
+                target[[*outer, row, column]] = square[line + step, lane]

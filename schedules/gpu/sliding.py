@@ -1,0 +1,108 @@
+"""Depthwise convolution and pooling on a GPU: a thread takes some channels of a run of outputs along the last axis."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from opsetc.dtypes import Array
+from opsetc.graph import dims
+from opsetc.relay_ops.kernel import lift
+from opsetc.relay_ops.kernel.fold import FoldKind, combine, identity
+from opsetc.relay_ops.kernel.tensor import contiguous_strides, dot
+from opsetc.relay_ops.movement import is_inside
+from opsetc.relay_ops.pooling import Pool
+from opsetc.relay_ops.windows import windows_of
+from opsetc.schedules import sliding as cpu
+from opsetc.schedules.choices import Template, choose
+from opsetc.schedules.gpu.code import QUAD
+from opsetc.schedules.gpu.gemm import LAUNCH_CYCLES, MEMORY_LATENCY
+from opsetc.schedules.gpu.site import GpuSite, instead_of, run_length
+from opsetc.schedules.layer import Layer
+from opsetc.schedules.options import Options
+from opsetc.schedules.products import convolution_product
+
+MOST_UNROLLED_TAPS = 7
+
+
+@dataclass(frozen=True)
+class Sliding(Template[Layer]):
+    algorithm = "depthwise"
+    run: int  # outputs of a thread, which share their inputs
+    lanes: int  # channels of a thread
+    threads: int  # of a block
+
+    @classmethod
+    def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
+        return itertools.starmap(cls, itertools.product((1, 2, 4, 7, 8), (1, QUAD), (64, 128, 256)))
+
+    def fits(self, layer: Layer, options: Options) -> bool:
+        assert options.gpu
+        is_block = self.threads % 32 == 0 and self.threads <= options.gpu.most_threads
+        return is_block and self.run <= 16 and self.lanes in (1, run_length(layer.groups))
+
+    def cycles(self, layer: Layer, options: Options) -> float:
+        assert options.gpu
+        axis, lines = layer.axes[-1], layer.taps // layer.axes[-1].kernel
+        loads = lines * (min(self.run * axis.kernel, (self.run - 1) * axis.stride + axis.span) + axis.kernel)
+        instructions = 30 + (3 + self.lanes) * loads + self.run * self.lanes * (layer.taps + 4)
+        threads = layer.rows // layer.sizes[-1] * -(-layer.sizes[-1] // self.run) * layer.groups // self.lanes
+        warps = -(-threads // (self.threads * options.gpu.cores)) * self.threads / 128
+        return LAUNCH_CYCLES + 2 * MEMORY_LATENCY + instructions * (max(warps, 1) + 2)
+
+
+@instead_of(cpu.sliding)
+def sliding(site: GpuSite) -> None:
+    code, x, (result,) = site.code, site.tensor(site.anchor.inputs[0]), site.anchor.outputs
+    *outer, axis = windows_of(site.anchor)
+    *leading, length, channels = result.shape
+    kernel, zero_point = [window.kernel for window in (*outer, axis)], getattr(site.op, "zero_point", 0)
+    kind: FoldKind = site.op.kind if isinstance(site.op, Pool) else "sum"
+    if isinstance(site.op, Pool):
+        weights, run, lanes, threads = None, 1, run_length(channels), None
+    else:
+
+        def pack(array: Array) -> Array:
+            return array.reshape(len(array), math.prod(kernel)).T.astype(result.dtype)
+
+        weights = code.packed([*kernel, int(channels)], result.dtype, pack, site.tensor(site.anchor.inputs[1]))
+        choice = choose(site, convolution_product(site).layer, [Sliding])
+        run, lanes, threads = choice.run, choice.lanes, choice.threads
+    unrolled = axis.kernel if axis.kernel <= MOST_UNROLLED_TAPS else 1
+    uses = defaultdict(list)  # by distance along the line, the (output, tap) that read there
+    for i, tap in np.ndindex(run, unrolled):
+        uses[i * axis.stride + tap * axis.dilation].append((i, tap))
+
+    for image, *line, piece, strip in code.each(
+        *leading, dims.ceildiv(length, run), channels // lanes, threads=threads
+    ):
+        start, channel = code.index(piece * run), code.index(strip * lanes)
+        totals = code.holding([identity(kind, result.dtype)] * (run * lanes), result.dtype).view([run, lanes])
+        rounds = [*kernel[:-1], axis.kernel // unrolled]
+        for *taps, first in code.grid(*rounds, unroll=math.prod(rounds) <= MOST_UNROLLED_TAPS):
+            position = [code.index(window.source(i, code.narrow(tap))) for window, i, tap in zip(outer, line, taps)]
+            factors = (
+                [code.read(weights, weights.offset([*taps, first + k, channel]), lanes) for k in range(unrolled)]
+                if weights
+                else []
+            )
+            for distance, users in uses.items():
+                pixel = [*position, axis.source(start, code.narrow(first)) + distance]
+                # Selecting a neutral element, not branching round the sum, lets all the loads start at once.
+                cells = code.holding([zero_point if weights else identity(kind, x.dtype)] * lanes, x.dtype)
+                with code.when(lift(is_inside(pixel, x.shape[1:], range(len(pixel))), "bool")):
+                    code.move(cells, 0, x, x.offset([image, *pixel, channel]), lanes)
+                for (i, tap), lane in itertools.product(users, range(lanes)):
+                    term = cells[lane].astype(result.dtype)
+                    term = (term - zero_point if zero_point else term) * factors[tap][lane] if weights else term
+                    totals[i, lane] = combine(kind, totals[i, lane], term)
+        for i in range(run):
+            with code.when(lift(start + i < length, "bool")):
+                row = code.index(dot([image, *line, start + i], contiguous_strides(result.shape[:-1])))
+                site.store_run(row, channel, [totals[i, lane] for lane in range(lanes)])

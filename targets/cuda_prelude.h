@@ -1,0 +1,53 @@
+/* What generated CUDA kernels call. It includes nothing, so NVRTC needs no headers. */
+#ifdef __CUDACC__
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long long int64_t;
+typedef unsigned char uchar, uint8_t;
+typedef unsigned short ushort, uint16_t;
+typedef unsigned int uint, uint32_t;
+typedef unsigned long long uint64_t;
+#define OPSETC_INLINE static __device__ __forceinline__
+
+OPSETC_INLINE float opsetc_from_float16(ushort bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+OPSETC_INLINE ushort opsetc_float32_to_float16(float x) {
+  ushort bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+OPSETC_INLINE ushort opsetc_float64_to_float16(double x) {
+  ushort bits;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+  return bits;
+}
+
+/* Each operand holds the bits of two bf16. */
+OPSETC_INLINE void opsetc_mma(float *sums, float a0, float a1, float a2, float a3, float b0, float b1) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(a2)), "r"(__float_as_uint(a3)),
+                 "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+#endif
+}
+#endif
+
+#define opsetc_barrier() __syncthreads()
+#define opsetc_block_size() ((int)blockDim.x)
+#define opsetc_exchange(x, distance) __shfl_xor_sync(0xffffffffu, x, distance)
+#define opsetc_dot_bytes(a, b, sum) __dp4a((int)(a), (int)(b), (int)(sum))
+#define opsetc_bits_of_float32(x) __float_as_uint(x)
+#define opsetc_float32_of_bits(x) __uint_as_float(x)
+#define opsetc_bits_of_float64(x) ((uint64_t)__double_as_longlong(x))
+#define opsetc_float64_of_bits(x) __longlong_as_double((int64_t)(x))
+
+OPSETC_INLINE void opsetc_move_quad(float *to, const float *from) { *(float4 *)to = *(const float4 *)from; }
+OPSETC_INLINE void opsetc_move_quad(int *to, const int *from) { *(int4 *)to = *(const int4 *)from; }
+OPSETC_INLINE void opsetc_move_quad(uint *to, const uint *from) { *(uint4 *)to = *(const uint4 *)from; }

@@ -1,0 +1,36 @@
+/* What generated OpenCL kernels call. It needs OpenCL C 1.2, and f64 only for a model that has it. */
+#pragma OPENCL FP_CONTRACT OFF
+#define OPSETC_INLINE static inline
+typedef long int64_t;
+typedef ulong uint64_t;
+
+OPSETC_INLINE float opsetc_from_float16(ushort bits) { return vload_half(0, (const __private half *)&bits); }
+
+OPSETC_INLINE ushort opsetc_float32_to_float16(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (__private half *)&bits);
+  return bits;
+}
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+/* Rounding to odd on the way keeps the second rounding right. */
+OPSETC_INLINE ushort opsetc_float64_to_float16(double x) {
+  float nearest = (float)x;
+  uint truncated = as_uint(nearest) - (fabs((double)nearest) > fabs(x));
+  return opsetc_float32_to_float16(as_float(truncated | (nearest != x)));
+}
+#endif
+
+OPSETC_INLINE int opsetc_dot_bytes(int a, int b, int sum) {
+  int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
+  return sum + products.x + products.y + products.z + products.w;
+}
+
+#define opsetc_barrier() barrier(CLK_LOCAL_MEM_FENCE)
+#define opsetc_block_size() ((int)get_local_size(0))
+#define opsetc_move_quad(to, from) vstore4(vload4(0, from), 0, to)
+#define opsetc_bits_of_float32(x) as_uint((float)(x))
+#define opsetc_float32_of_bits(x) as_float((uint)(x))
+#define opsetc_bits_of_float64(x) as_ulong((double)(x))
+#define opsetc_float64_of_bits(x) as_double((ulong)(x))

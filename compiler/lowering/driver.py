@@ -14,6 +14,7 @@ from opsetc.lowering.c_text import Function, byte_count, integer_literal, intege
 from opsetc.lowering.kernels import Cookbook
 from opsetc.lowering.memory import ALIGNMENT, Arena, Block, Slots, Weights
 from opsetc.lowering.plan import Plan, Step
+from opsetc.lowering.traffic import bytes_moved
 from opsetc.progress import tracked
 from opsetc.relay_ops.control_flow import CHANGING_PIECE, Branch, Repeat
 from opsetc.relay_ops.kernel.code import Kernel
@@ -22,6 +23,7 @@ from opsetc.relay_ops.shapes import View
 from opsetc.relay_ops.state import LoadState, StoreState
 
 SMALLEST_SHARE = 2000  # of `Kernel.work`: a thread that gets less costs more to wake than it saves (Zen 5)
+MOST_SET_ASIDE = 64 << 20  # for a buffer whose size is bounded but not fixed, as are those of a detector's boxes
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Driver:
 
         direct = {plan.owner_of(value): i for i, value in reversed(list(enumerate(graph.results)))}
         written: set[int] = set()
+        checked: set[Sequence[Dim]] = set()
         expiring: dict[int, list[Memory]] = defaultdict(list)
 
         def allocate(value: Value) -> str:
@@ -117,6 +120,7 @@ class Driver:
                 elif isinstance(node.op, StoreState):
                     pointers[node.outputs[0]] = self._store_state(node, place_of(node.inputs[0]))
                 else:
+                    self._check_shapes([*step.reads, *node.outputs], checked)
                     pointers.update({value: allocate(value) for value in node.outputs})
                     self._compute(step, lambda value: place_of(value).pointer)
                 places = [*map(place_of, node.outputs)]
@@ -149,6 +153,14 @@ class Driver:
             where = f"node {node.name!r}" if isinstance(node.op, Assert) else describe(node.name, node.op.name)
             self._require(self.c.dim(check.condition), f"{where}: {check.message}" if node.name else check.message)
 
+    def _check_shapes(self, values: Sequence[Value], checked: set[Sequence[Dim]]) -> None:
+        """With two open axes, having its memory does not show that a shape is sane: one of them may be 0."""
+        for value in values:
+            if sum(not isinstance(dim, int) for dim in value.shape) > 1 and value.shape not in checked:
+                checked.add(value.shape)
+                arguments = f"{value.rank}, {integer_array(self._sizes(value))}, {self.c.dim(value.size)}"
+                self.c.line(f"TRY(opsetc_check_shape(context, {arguments}));")
+
     def _require(self, condition: str, message: str) -> None:
         self.c.line(f"REQUIRE({condition}, {string_literal(message)});")
 
@@ -159,7 +171,11 @@ class Driver:
             block = self.arena.take(size)
             return f"(arena + {block.offset})", block
         slot = self.slots.take()
+        self._expect(slot, size)
         return self._reserve(slot, self.c.dim(size)), slot
+
+    def _expect(self, slot: int, size: Dim) -> None:
+        self.slot_bytes[slot] = max(self.slot_bytes[slot], _set_aside(size))
 
     def _reserve(self, slot: int, size: str, kept: str = "0") -> str:
         self.c.line(f"TRY(opsetc_reserve(context, slots + {slot}, {size}, {kept}));")
@@ -202,11 +218,10 @@ class Driver:
             return
         assert step.recipe and step.group, f"{step.node} has no schedule"
         self._run(step, pointer_of)
-        anchor, storages = step.group.anchor, step.recipe.storages
+        anchor = step.group.anchor
         names = list(dict.fromkeys(node.name for node in (anchor, *step.group.nodes) if node.name))
         notes = {key: note for key, note in step.recipe.notes.items() if not callable(note)}
-        sizes = [x.value.nbytes if x.value else x.size * item_size(x.dtype) for x in storages if x.value or x.pack]
-        notes |= {"bytes": sum(sizes)} if dims.is_static(*sizes) else {}
+        notes["bytes"] = bytes_moved(step.group, step.recipe.storages)
         notes |= {"in_loop": True} if self._loops else {}
         self.launches.append({"nodes": names, "op": anchor.op.name, "output": str(step.node.outputs[0]), **notes})
         self.launched.append(step.recipe.kernels)
@@ -242,9 +257,8 @@ class Driver:
             if storage.kind == "scratch":
                 scratch += dims.round_up(storage.size * item_size(storage.dtype), ALIGNMENT)
         arguments += [self.c.dim(atom.dim) for atom in kernel.atoms]
-        if isinstance(scratch, int):
-            self.scratch_bytes = max(self.scratch_bytes, scratch)
-        else:
+        self.scratch_bytes = max(self.scratch_bytes, _set_aside(scratch))
+        if not isinstance(scratch, int):
             self.c.line(f"TRY(opsetc_reserve_scratch(context, {self.c.dim(scratch)}));")
         name = self.kernels.setdefault(kernel, f"opsetc_kernel_{len(self.kernels)}{self._label}")
         share = integer_literal(max(round(SMALLEST_SHARE / max(kernel.work, 1)), 1))
@@ -314,7 +328,7 @@ class Driver:
         ]
         self.swapped_slots.update(slot for _, slot in current + following)
         for (_, slot), value in zip(current + stacks, node.outputs):
-            self.slot_bytes[slot] = max(self.slot_bytes[slot], int(value.nbytes) if value.is_static else 0)
+            self._expect(slot, value.nbytes)
         for (place, slot), initial, value in zip(current, inputs[2:], node.outputs):
             self._copy(self._into(place, slot, value.dtype)(initial.sizes), initial, value.dtype)
         destinations: list[Destination | None] = [None if condition.foldable else lambda sizes: verdict]
@@ -342,7 +356,7 @@ class Driver:
         with named(name, "variable"):
             known = self._variable_types.setdefault(name, (value.rank, value.dtype))
             require(known == (value.rank, value.dtype), f"is used as {value}, and with another rank or type")
-        self.variable_bytes[name] = max(self.variable_bytes[name], int(value.nbytes) if value.is_static else 0)
+        self.variable_bytes[name] = max(self.variable_bytes[name], _set_aside(value.nbytes))
         return f"(variables + {self.variables.setdefault(name, len(self.variables))})"
 
     def _load_state(self, op: LoadState, value: Value) -> list[Place]:
@@ -364,6 +378,12 @@ class Driver:
             f"TRY(opsetc_store(context, {variable}, {value.rank}, {integer_array(source.sizes)}, {source.pointer}, {size}));"
         )
         return f"{variable}->next.memory.data"
+
+
+def _set_aside(size: Dim) -> int:
+    """The bytes to take for a buffer when a context is made."""
+    most = dims.bounds(size)[1]
+    return max(most, 0) if isinstance(size, int) or most <= MOST_SET_ASIDE else 0
 
 
 def integer_array(elements: Sequence[str]) -> str:

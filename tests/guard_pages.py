@@ -4,6 +4,7 @@ As a plugin, `pytest -p guard_pages`, it does so for all the tests that run, and
 """
 
 import ctypes
+import faulthandler
 import itertools
 import mmap
 import multiprocessing
@@ -93,6 +94,7 @@ def survive(module, inputs, trials=()):
 
 
 def _child(path, side, inputs, trials, notice, sender):
+    faulthandler.disable()  # its traceback would show only Python
     os.environ["GUARDED_SIDE"] = side
     module = opsetc.load(path)
 

@@ -57,6 +57,19 @@ def test_indices_and_shapes_that_arrive_at_run_time():
     check_hostile(model, {info.name: array for info, array in zip(model.inputs, arrays)})
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [([2**62, -4, 0], [0, 0, 0]), ([2**40] * 3, [-(2**40)] * 3), ([2**62, 2**62, 0], [-(2**62), 1 - 2**62, 0])],
+    ids=["empty but long", "cancelling", "cancelling further"],
+)
+def test_sizes_whose_products_overflow_are_refused(before, after):
+    x, *pads = ops.parameter([3, 4, 5], "f32"), ops.parameter([3], "i64"), ops.parameter([3], "i64")
+    inner = ops.softmax(ops.pad(x, *pads, "constant"), 1)
+    module = opsetc.compile(opsetc.Model([ops.reduce_sum(inner, [0, 1])], [x, *pads]))
+    with pytest.raises(opsetc.InputError, match=r"empty tensor|overflow"):
+        module.run([noise(3, 4, 5), np.array(before), np.array(after)])
+
+
 @pytest.mark.parametrize(("shift", "side"), [(4, "end"), (-4, "start")])
 def test_the_guards_catch_a_step_of_one_element(monkeypatch, shift, side):
     take = Driver._take

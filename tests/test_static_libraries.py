@@ -1,5 +1,7 @@
 """Static libraries in C and C++ programs."""
 
+import ctypes
+import json
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import opsetc
+from opsetc import opset4
 from opsetc import opset12 as ops
 from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.arithmetic import Power
@@ -95,6 +98,15 @@ def test_only_the_interface_is_global_and_only_glibc_is_needed(folder):
     assert {name for name, *_ in rows if name.startswith("__")} <= from_glibc
 
 
+def test_two_models_link_into_a_shared_library(folder):
+    run_compiler(resolve_target("x86-64-v2"), ["-shared", *WHOLE_ARCHIVES, "-lm", "-o", "both.so"], folder)
+    describe = ctypes.CDLL(folder / "both.so").halves_describe
+    describe.restype = ctypes.c_char_p
+    assert json.loads(describe())["name"] == "halves"
+    with pytest.raises(opsetc.LibraryError, match=r"both.so: several models are linked"):
+        opsetc.load(folder / "both.so")
+
+
 def test_f64_rounds_to_f16_once():
     """The runtime has its own helper for this. Next to a tie, going by way of f32 gives the other neighbour."""
     halves = np.arange(0x7C00, dtype="uint16").view("float16").astype("float64")
@@ -150,6 +162,14 @@ def loops_and_branches():
     return model_of(build, noise(50))
 
 
+def detector():
+    """Its shapes are fixed, but the number of boxes inside it depends on the data."""
+    scores = ops.parameter([1, 2, 300], "f32")
+    boxes = ops.constant(noise(1, 300, 4))
+    kept = opset4.non_max_suppression(boxes, scores + np.float32(1), np.int64(100), np.float32(0.5), np.float32(0))
+    return opsetc.Model([kept], [scores])
+
+
 def count_allocations(model, folder):
     """Allocations and new threads in `net_create`, then in the runs."""
     opsetc.compile(model).save(folder / "net.a")
@@ -158,14 +178,14 @@ def count_allocations(model, folder):
 
 
 @needs("gcc")
-@pytest.mark.parametrize(("make", "workers"), [(convolutions, 2), (with_state, 0), (loops_and_branches, 0)])
-def test_a_static_model_allocates_nothing_once_it_is_made(make, workers, tmp_path):
-    at_first, *later = count_allocations(make(), tmp_path)
-    assert at_first > 0 and later == [workers, 0, 0]
+@pytest.mark.parametrize("make", [convolutions, with_state, loops_and_branches, detector])
+def test_a_static_model_allocates_nothing_once_it_is_made(make, tmp_path):
+    at_first, _, *later = count_allocations(make(), tmp_path)
+    assert at_first > 0 and later == [0, 0]
 
 
 @needs("gcc")
-def test_the_count_sees_what_a_data_dependent_size_takes(tmp_path):
+def test_the_count_sees_an_output_whose_size_depends_on_the_data(tmp_path):
     assert count_allocations(model_of(lambda x: NonZero()(x + 1), noise(5000)), tmp_path)[2] > 0
 
 

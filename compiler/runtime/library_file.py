@@ -39,7 +39,10 @@ def read_description(path: Path, shown: object = None, to_load: bool = False) ->
                 own = next((x for x in found if x.name == DESCRIPTION_SECTION.encode()), None)
                 if own is None:
                     raise LibraryError(f"{shown}: a library, but not one that opsetc compiled")
-                description: dict[str, Any] = json.loads(image[own.start : own.start + own.size].rstrip(b"\0"))
+                text = image[own.start : own.start + own.size].rstrip(b"\0")
+                if b"}\0{" in text:
+                    raise LibraryError(f"{shown}: several models are linked into this file; give one model's library")
+                description: dict[str, Any] = json.loads(text)
                 is_newer = description["format_version"] > FORMAT_VERSION
             except (struct.error, LookupError, ValueError, OverflowError, TypeError):
                 raise LibraryError(f"{shown}: the library is truncated or damaged") from None

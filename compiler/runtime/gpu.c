@@ -19,11 +19,11 @@
 typedef struct { int code; const char *call; } fault;
 
 /* Fills `functions`, one for each name in the null-separated list. The library stays loaded: drivers keep threads. */
-static int bind_driver(opsetc_context *context, const char *library, const char *advice, const char *names, void **functions) {
+static int bind_driver(opsetc_context *context, const char *library, const char *advice, const char *names, void *functions) {
   void *handle = dlopen(library, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   if (!handle) return opsetc_report(context, OPSETC_DEVICE_FAILED, "%s (%s)", advice, dlerror());
-  for (; *names; names += strlen(names) + 1)
-    if (!(*functions++ = dlsym(handle, names))) break;
+  for (void *found; *names && (found = dlsym(handle, names)); names += strlen(names) + 1)
+    functions = mempcpy(functions, &found, sizeof found);
   dlclose(handle);
   return *names ? opsetc_report(context, OPSETC_DEVICE_FAILED, "%s is too old: it lacks %s", library, names) : 0;
 }
@@ -248,7 +248,7 @@ static int open_on_gpu(opsetc_context *context, const opsetc_model *model, opset
   if (failure) close_device(program);
   else sharing.users++, sharing.process = getpid(), gpu->is_user = 1;
   pthread_mutex_unlock(&sharing.lock);
-  TRY(failure);
+  if (failure) return failure;
 
   enter();
   open_queue(&gpu->queue, program);

@@ -89,7 +89,7 @@ static void load_program(queue *q, const opsetc_gpu_program *program) {
 }
 
 static int open_device(opsetc_context *context, const opsetc_gpu_program *program) {
-  TRY(bind_driver(context, "libcuda.so.1", "there is no NVIDIA driver", DRIVER_FUNCTIONS(NAME), (void **)&cuda));
+  TRY(bind_driver(context, "libcuda.so.1", "there is no NVIDIA driver", DRIVER_FUNCTIONS(NAME), &cuda));
   queue setup = {0}, *q = &setup;
   int major = 0, minor = 0;
   CALL(q, cuInit, 0);

@@ -89,7 +89,7 @@ static int report_build_log(opsetc_context *context, void *program) {
 }
 
 static int open_device(opsetc_context *context, const opsetc_gpu_program *program) {
-  TRY(bind_driver(context, "libOpenCL.so.1", "there is no OpenCL driver", DRIVER_FUNCTIONS(NAME), (void **)&cl));
+  TRY(bind_driver(context, "libOpenCL.so.1", "there is no OpenCL driver", DRIVER_FUNCTIONS(NAME), &cl));
   TRY(choose_device(context));
   queue setup = {0}, *q = &setup;
   uint64_t floats = 0;

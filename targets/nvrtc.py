@@ -1,8 +1,10 @@
 """Compiling CUDA with NVIDIA's NVRTC wheel, which needs neither a toolkit nor a GPU."""
 
+import ctypes
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
 
 from opsetc.errors import Error, LibraryError
 from opsetc.targets.gpus import Gpu
@@ -15,34 +17,40 @@ class CompiledCuda:
     log: str  # each kernel's registers, shared memory and spills
 
 
-def load_nvrtc() -> Any:
+@cache
+def load_nvrtc() -> ctypes.CDLL:
+    """The wheel's own, and not a toolkit's that the system may have: its version decides which drivers will do."""
     try:
-        nvrtc = import_module("cuda.bindings.nvrtc")
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError):
+        folder = distribution("nvidia-cuda-nvrtc").locate_file("nvidia/cu13/lib")
+        for path in Path(str(folder)).glob("libnvrtc-builtins.so.*"):  # NVRTC opens it by its bare name
+            ctypes.CDLL(path)
+        return ctypes.CDLL(f"{folder}/libnvrtc.so.13")
+    except (PackageNotFoundError, OSError):
         raise Error(
-            'compiling for CUDA needs NVRTC: install opsetc with its extra, as in pip install ".[cuda]"'
+            "compiling for CUDA needs NVRTC 13, which comes with opsetc's extra: pip install '.[cuda]'"
         ) from None
-    return nvrtc
 
 
 def compile_cuda(source: str, gpu: Gpu) -> CompiledCuda:
-    nvrtc = load_nvrtc()
+    nvrtc, program = load_nvrtc(), ctypes.c_void_p()
     # Kernels say `fma` where they want one.
-    options = [f"--gpu-architecture=sm_{gpu.capability}".encode(), b"--fmad=false", b"--ptxas-options=-v", b"-w"]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    options = [b"--gpu-architecture=sm_%d" % gpu.capability, b"--fmad=false", b"--ptxas-options=-v", b"-w"]
 
     def fetch(what: str) -> bytes:
-        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
-        content = bytearray(size)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, content)
-        return bytes(content)
+        size = ctypes.c_size_t()
+        nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        content = ctypes.create_string_buffer(size.value)
+        nvrtc[f"nvrtcGet{what}"](program, content)
+        return content.raw
 
+    failure = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
     try:
-        (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        failure = failure or nvrtc.nvrtcCompileProgram(
+            program, len(options), (ctypes.c_char_p * len(options))(*options)
+        )
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise LibraryError(f"NVRTC failed with {result.name}: {log[:2000]}")
+        if failure:
+            raise LibraryError(f"NVRTC failed with error {failure}: {log[:2000]}")
         return CompiledCuda(fetch("CUBIN"), fetch("PTX").rstrip(b"\0"), log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

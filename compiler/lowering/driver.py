@@ -342,7 +342,8 @@ class Driver:
             self._loops += 1
             self._graph(node.op.body, arguments, destinations)
             self._loops -= 1
-            c.line(f"{go_on} = {int(condition.array().item()) if condition.foldable else self._read(verdict, 'bool')};")
+            goes_on = int(condition.array().item()) if condition.foldable else self._read(verdict, "bool")
+            c.line(f"{go_on} = {goes_on};")
             for (old, old_slot), (new, new_slot) in zip(current, following):
                 c.line(f"swap_slots(slots + {old_slot}, slots + {new_slot});")
                 for variable, size in zip(old.sizes, new.sizes):

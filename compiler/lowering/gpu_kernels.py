@@ -54,20 +54,20 @@ class GpuKernels:
         """C that defines `gpu_program`."""
         count, driver = len(self.modules), self._driver
         images = "".join(f"extern const char opsetc_binary_{i}[], opsetc_text_{i}[];\n" for i in range(count))
-        modules = "".join(
-            f"{{{f'opsetc_binary_{i}' if self._gpu.has_binary else 0}, opsetc_text_{i}}}, " for i in range(count)
-        )
+        binary = "opsetc_binary_{0}" if self._gpu.has_binary else "0"
+        modules = "".join(f"{{{binary.format(i)}, opsetc_text_{i}}}, " for i in range(count))
         kernels = "".join(
             f'  {{"{self.name(x)}", {i}, {x.threads}, {len(x.storages)}, {len(x.atoms)}}},\n'
             for i, module in enumerate(self.modules)
             for x in module
         )
+        checks = "".join(f"{string_literal(message)}, " for message in driver.checks)
         counts = (count, len(driver.gpu_kernels), len(driver.checks), driver.staging_count, self._gpu.capability)
         return (
             f'#include "gpu.h"\n#pragma GCC visibility push(hidden)\n{images}#pragma GCC visibility pop\n'
             f"static const opsetc_gpu_module gpu_modules[] = {{{modules}{{0}}}};\n"
             f"static const opsetc_gpu_kernel gpu_kernels[] = {{\n{kernels}  {{0}}}};\n"
-            f"static const char *const gpu_checks[] = {{{''.join(f'{string_literal(x)}, ' for x in driver.checks)}0}};\n"
+            f"static const char *const gpu_checks[] = {{{checks}0}};\n"
             "static const opsetc_gpu_program gpu_program = {gpu_modules, gpu_kernels, gpu_checks, "
             f"{', '.join(map(str, counts))}, &opsetc_weights_address, {weight_bytes}}};\n"
         )

@@ -19,7 +19,7 @@ _COMPARISONS = ("EQ", "LT", "LE", "GT", "GE")
 _LIBM_NAMES = {"llvm.nearbyint": "rint", "llvm.arithmetic.fence": "opsetc_unfused"}
 
 
-class HostOnly(Exception):  # noqa: N818  (it is a verdict, not an error)
+class HostOnly(Exception):
     """The kernel needs what only a CPU has."""
 
 

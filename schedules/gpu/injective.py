@@ -20,7 +20,7 @@ SIDE = 32  # of the square that a block transposes
 
 @instead_of(cpu.program)
 def program(site: GpuSite) -> None:
-    """Each task of the op's parallel loops gets a thread. If that leaves the threads few and long, the host is faster."""
+    """Each task of the op's loops gets a thread. If that leaves the threads few and long, the host is faster."""
     cpu.program(site)
     site.code.finish()
     for kernel in site.code.kernels:
@@ -50,10 +50,10 @@ def injective(site: GpuSite) -> None:
             if x not in views:
                 return [site.operand(x)[[0] * x.rank]] * count
             view = views[x]
-            offset = view.offset(broadcast_index(first, view.shape, shape))  # noqa: B023
+            offset = view.offset(broadcast_index(first, view.shape, shape))
             return code.read(view, offset, 1) * count if view.shape[-1:] == (1,) else code.read(view, offset, count)
 
-        results = [site.elementwise(result, lambda x: run_of(x)[i]) for i in range(count)]  # noqa: B023
+        results = [site.elementwise(result, lambda x: run_of(x)[i]) for i in range(count)]
         code.write(out, out.view(shape).offset(first), results)
 
 

@@ -176,10 +176,10 @@ class Winograd(Tiling, Template[Layer]):
                 image, y, x = code.indices(tile, grid)
 
                 def element(i: int, j: int) -> Expr:
-                    pixel = [axes[0].source(y * self.height, i), axes[1].source(x * self.width, j)]  # noqa: B023
+                    pixel = [axes[0].source(y * self.height, i), axes[1].source(x * self.width, j)]
                     return code.let(
                         select(is_inside(pixel, source.shape[1:], [0, 1]), source[[image, *pixel, channel]], 0.0)
-                    )  # noqa: B023
+                    )
 
                 patch = [[element(i, j) for j in range(across.size)] for i in range(down.size)]
                 for point, value in enumerate(

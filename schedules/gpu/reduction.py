@@ -110,7 +110,7 @@ def softmax_rows(
         largest = team.fold("max", "float32", partial(read, row))
 
         def power(column: Expr) -> Expr:
-            return maths.exp_of_negative(read(row, column) - largest)  # noqa: B023
+            return maths.exp_of_negative(read(row, column) - largest)
 
         scale = code.let(1.0 / team.fold("sum", "float32", power))
         with code.when(is_real):
@@ -136,7 +136,7 @@ def standardize(site: GpuSite) -> None:
         mean = code.let(team.fold("sum", "float32", row.__getitem__) / length)
 
         def square(position: Expr) -> Expr:
-            centred = code.let(row[position] - mean)  # noqa: B023
+            centred = code.let(row[position] - mean)
             return centred * centred
 
         scale = code.let(1.0 / maths.sqrt(team.fold("sum", "float32", square) / length + site.op.epsilon))

@@ -29,7 +29,7 @@ class GpuSite(Site):
                 return [self._beside(x, row, column + i, 1) for i in range(len(results))]
             return self.code.read(self.memory(x), self._row_offset(x, row) + column, len(results))
 
-        finished = [self._finish(result, lambda x: run_of(x)[i]) for i, result in enumerate(results)]  # noqa: B023
+        finished = [self._finish(result, lambda x: run_of(x)[i]) for i, result in enumerate(results)]
         self.code.write(self.outputs[0], self._output_offset(row, column), finished)
 
 

@@ -115,7 +115,7 @@ def split_pairs(code: GpuCode, values: list[Expr]) -> list[Expr]:
 
 
 def split_weights(matrix: Array) -> Array:
-    """`split_pairs` for [..., depth, columns] at compile time. Rounding the high parts cancels the other side's bias."""
+    """`split_pairs` for [..., depth, columns] at compile time. Rounded high parts leave the errors unbiased."""
 
     def to_bf16(x: Array) -> Array:
         rounded = (x.view("uint32") + 0x8000) & _HIGH_HALF

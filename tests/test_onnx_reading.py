@@ -201,6 +201,19 @@ def test_an_op_without_a_schema_names_its_missing_input():
     refusal(model, "its input 'b' is missing")
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node", "message"),
+    [
+        ("int32[2] x", "Selu(x)", "needs floats"),
+        ("float[2] x, int64[200] axes", "Unsqueeze(x, axes)", "201 axes; the limit is 32"),
+        ("float[2] x, int64[1000] shape", "Expand(x, shape)", "1000 sizes or axes arrive at run time"),
+        ("float[2] x", "com.microsoft.Attention(x, x)", "must have 3 axes"),
+    ],
+)
+def test_operands_that_do_not_fit_are_explained(inputs, node, message):
+    refusal(parse(f"g ({inputs}) => (float[] y) {{ y = {node} }}"), message)
+
+
 def test_stored_data_must_fit_its_shape():
     model = layer()
     model.graph.initializer[0].dims[1] = 401

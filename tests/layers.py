@@ -1,18 +1,18 @@
 """Random layers, and the check of a template's settings on them."""
 
 import random
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
 import opsetc
+from opsetc.compilation import options_for
 from opsetc.graph import constant
 from opsetc.lowering.build import Build
 from opsetc.passes import optimise
 from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.convolution import convolve
 from opsetc.relay_ops.windows import Window
-from opsetc.schedules import Options
-from opsetc.targets import resolve_target
 from opsetc.tuning.workloads import find_workloads
 from support import assert_close, model_of, noise
 
@@ -20,13 +20,13 @@ from support import assert_close, model_of, noise
 def check_candidates(build, *arrays, algorithm, target="host", shapes=None, precision="f32", count=1, seed=0):
     """Settings of one algorithm, drawn from the whole search space, must match the interpreter."""
     model = model_of(build, *arrays, shapes=shapes)
-    graph, options = optimise(model.graph), Options(resolve_target(target), 2, precision)
+    graph, options = optimise(model.graph), options_for(target, precision, 2)
     (workload,), _ = find_workloads(graph, options)
     space = [setting for setting in workload.candidates if setting["algorithm"] == algorithm]
     assert space, f"{workload.key} has no {algorithm} setting"
     want = opsetc.interpret(model, arrays)["out0"]
     for setting in random.Random(seed).sample(space, min(count, len(space))):
-        module = opsetc.Module(Build(model, graph, Options(options.cpu, 2, precision, {workload.key: setting}), 2))
+        module = opsetc.Module(Build(model, graph, replace(options, choices={workload.key: setting}), 2))
         assert [x["parameters"] for x in module.description["kernels"] if "parameters" in x] == [setting]
         assert_close(module.run(arrays)["out0"], want, 1e-3 if precision == "fast" else 1e-4)
 

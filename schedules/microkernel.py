@@ -34,8 +34,8 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, arithmetic: Arithmetic = F32) -
     if arithmetic.is_matrix:
         rows += rows % 2
     if cpu.multiplies_by_lane:
-        # LLVM spills unless it has one more. A factor of 16 bits must be in the first 16 registers, which takes slack.
-        spares = 3 if arithmetic == HALVES else 1
+        # Factors of 16 bits must be in the first 16 registers, and joined rows need their own. Both take slack.
+        spares = 4 if arithmetic.is_matrix else 3 if arithmetic == HALVES else cpu.spare_registers
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
     spares = 1 if arithmetic.is_fused(cpu) else 2  # for the broadcast, and for the product
     return rows * vectors + (vectors if rows > 1 else 0) + spares <= cpu.registers

@@ -15,7 +15,7 @@ FEATURES = {
 
 
 class AArch64(Cpu):
-    architecture, row_pointers = "aarch64", 12
+    architecture, row_pointers = "aarch64", 10
     multiplies_by_lane, has_widening_products = True, True
 
     @property
@@ -36,7 +36,9 @@ BASELINE = AArch64("aarch64", "generic", ("neon",), lanes=4, registers=32, l1_by
 LEVELS = (BASELINE,)
 
 # Nominal figures, none of them measured. Where the maker of a chip chooses a cache's size, it is a common small choice.
-_LITTLE = replace(BASELINE, fma_units=1, loads_a_cycle=0.5, l2_bandwidth=8, l3_bandwidth=4, memory_bandwidth=2)
+_LITTLE = replace(
+    BASELINE, fma_units=1, loads_a_cycle=0.5, spare_registers=3, l2_bandwidth=8, l3_bandwidth=4, memory_bandwidth=2
+)
 _BIG = replace(BASELINE, l1_bytes=64 << 10, l2_bytes=512 << 10)
 _SERVER = replace(_BIG, l2_bytes=1 << 20)
 _WIDE = replace(_SERVER, fma_units=4, loads_a_cycle=3)

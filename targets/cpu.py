@@ -21,6 +21,8 @@ class Cpu:
     fma_units: int = 2
     fma_latency: int = 4
     loads_a_cycle: float = 2
+    # That a tile of lane products leaves free, or LLVM spills. For a core that runs in order it loads further ahead.
+    spare_registers: int = 1
 
     architecture: ClassVar[str]  # as `platform.machine()` spells it
     row_pointers: ClassVar[int]  # how many address registers an inner loop can spare for the rows of a tile

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from layers import check_candidates, layer, windows
 
 import opsetc
-from opsetc.compilation import options_for
 from opsetc.graph import constant
 from opsetc.lowering.build import Build
 from opsetc.passes import optimise
@@ -25,6 +24,7 @@ from opsetc.relay_ops.movement import transpose
 from opsetc.relay_ops.pooling import pool
 from opsetc.relay_ops.softmax import Attention, Softmax
 from opsetc.relay_ops.windows import Window, channels_last
+from opsetc.schedules import Options
 from opsetc.targets import resolve_target
 from opsetc.targets.cpus import described_cpu
 from support import SHARED, assert_close, check, model_of, needs_shared, noise
@@ -37,7 +37,7 @@ SAME = [Window(28, 3, before=1, after=1)] * 2
 
 
 def assembly(model, target, precision="f32"):
-    program = Build(model, optimise(model.graph), options_for(target, precision, 1)).program
+    program = Build(model, optimise(model.graph), Options(resolve_target(target), 1, precision)).program
     return "\n".join(map(program.assembly, range(len(program.driver.launches))))
 
 
@@ -118,7 +118,7 @@ def test_a_named_cpu_gets_nothing_that_is_not_checked_for(monkeypatch):
     bits, halves = [noise(300, dtype="int64", seed=i) for i in range(3)], noise(300, dtype="float16")
     model = model_of(lambda a, b, c, x: [a * b * c, x * x + x], *bits, halves)
     cpu = described_cpu("aarch64", "neoverse-v2", "asimd")
-    got = opsetc.Module(Build(model, optimise(model.graph), options_for(cpu, "f32", 1))).run([*bits, halves])
+    got = opsetc.Module(Build(model, optimise(model.graph), Options(cpu))).run([*bits, halves])
     assert_close(got["out0"], bits[0] * bits[1] * bits[2])
     assert_close(got["out1"], halves * halves + halves)
 
@@ -271,6 +271,13 @@ def test_inner_loops_do_not_spill_and_are_near_the_peak(target, kind, model):
     assert (found, [loop.spills for loop in loops]) == (kind, [0] * len(loops))
     # LLVM's model of Cortex-A76 has half of its FMA units. That of Neoverse N1, the same design, has them all.
     assert min(loops[0].share_of_peak(target), loops[0].share_of_peak("neoverse-n1")) >= 0.85
+
+
+@pytest.mark.parametrize("target", ["aarch64", "cortex-a53", "neoverse-v2"])
+def test_other_cores_do_not_spill(target):
+    for model in (convolution_model(14, 1, 1, 96, 576), model_of(*integer_layer([Window(196, 1)], 64, 240, "uint8"))):
+        ((_, _, loops),) = ESTIMATES["layer_loops"](model, target)
+        assert [loop.spills for loop in loops] == [0] * len(loops)
 
 
 @needs_mca

@@ -163,8 +163,8 @@ class Strassen(ProductTemplate):
                     if cpu.multiplies_by_lane:  # the rows' vectors leave no registers to form sums in
                         summed = summer(weights.at(pair, chunk), which)
                         for step in code.loop(run):
-                            for column in range(0, width, lanes):
-                                summed(step, column)
+                            for start in range(0, width, lanes):
+                                summed(step, start)
                     else:  # the first tile forms the sum of the weights as it multiplies, and leaves it for the others
                         multiply(left.at(block, chunk, which, 0), weights.at(pair, chunk), chunk, which, 0, True)
                     for tile in code.loop(0 if cpu.multiplies_by_lane else 1, tiles):

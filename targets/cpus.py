@@ -6,8 +6,10 @@ a named CPU has. That keeps the list of features that a library must check for s
 
 import os
 import platform
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from opsetc.errors import Error
 from opsetc.targets import aarch64, x86
@@ -18,7 +20,10 @@ __all__ = ["LEVELS", "X86_FEATURES", "Cpu", "resolve_target", "usable_cores"]
 X86_FEATURES = x86.FEATURES
 LEVELS: dict[str, Cpu] = {cpu.name: cpu for cpu in (*x86.LEVELS, *aarch64.LEVELS)}
 # By machine: the features that matter, and what makes a `Cpu` from a name and some of them.
-_ARCHITECTURES = {"x86_64": (x86.FEATURES, x86.with_features), "aarch64": (aarch64.FEATURES, aarch64.with_features)}
+_ARCHITECTURES: dict[str, tuple[Mapping[str, tuple[Any, ...]], Callable[[str, set[str]], Cpu]]] = {
+    "x86_64": (x86.FEATURES, x86.with_features),
+    "aarch64": (aarch64.FEATURES, aarch64.with_features),
+}
 
 
 @cache

@@ -197,3 +197,11 @@ def test_fake_quantised_layers_run_on_integers(levels, low, high, is_integer):
         return ops.convolution(pooled.output(0), weights, [1, 1], [1, 1], [1, 1], [1, 1])
 
     assert compiled(build, IMAGE)[0]["IntegerConv"] == is_integer
+
+
+def test_normalising_no_rows():
+    def normalised(x):
+        centred = x - ops.reduce_mean(x, [1], True)
+        return centred / ops.sqrt(ops.reduce_mean(centred * centred, [1], True) + 1e-5)
+
+    compiled(normalised, noise(0, 3))

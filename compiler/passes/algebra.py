@@ -167,4 +167,4 @@ def sum_before_widening(node: Node) -> Value | None:
         return None
     assert layer.op
     total = layer.op(node.op(layer.inputs[0], node.inputs[1]), *layer.inputs[1:])
-    return total if bias is None else total + bias * like(bias, x.size // total.size)
+    return total if bias is None else total + bias * like(bias, dims.floordiv(x.size, total.size))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from opsetc.graph import Node, Operation, Value
+from opsetc.graph import Node, Operation, Value, dims
 from opsetc.passes.rewriting import Pass, has_one_reader, scalar_of
 from opsetc.relay_ops.activations import Clamp, Gelu, HSwish, Sigmoid, Silu
 from opsetc.relay_ops.arithmetic import Add, Divide, Multiply, Power, Subtract
@@ -91,7 +91,8 @@ def _mean(value: Value | None) -> tuple[Value, tuple[int, ...]] | None:
     if not (total and count and total.op == Reduce("sum") and (axes := static_ints(total.inputs[1]))):
         return None
     x = total.inputs[0]
-    return (x, tuple(sorted({axis % x.rank for axis in axes}))) if scalar_of(count) == x.size // total.size else None
+    is_mean = scalar_of(count) == dims.floordiv(x.size, total.size)
+    return (x, tuple(sorted({axis % x.rank for axis in axes}))) if is_mean else None
 
 
 @patterns.rule(Divide)

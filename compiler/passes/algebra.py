@@ -139,10 +139,11 @@ def merge_adjacent_layers(node: Node) -> Value | None:
     a, b = (x.reshape(x.shape[1], math.prod(x.shape[2:])).T if is_convolution else x for x in (inner, outer))
     if len(a) * b.shape[1] >= a.size + b.size or not (np.isfinite(a).all() and np.isfinite(b).all()):
         return None
-    merged = a.astype("float64") @ b
+    # Not `@`: the rounding of BLAS depends on the number of cores, and builds must be the same everywhere.
+    merged = np.einsum("ik,kj->ij", a.astype("float64"), b)
     weights = merged.T.reshape(1, b.shape[1], *inner.shape[2:]) if is_convolution else merged
     layer = _with_weights(first, first.inputs[0], weights)
-    return layer if bias is None else layer + bias.astype("float64") @ b
+    return layer if bias is None else layer + np.einsum("k,kj->j", bias.astype("float64"), b)
 
 
 @algebra.rule(Conv)

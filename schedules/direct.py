@@ -182,6 +182,8 @@ class Scaled(Direct):
         is_plain = (layer.dtype, layer.weight_type, len(layer.channels)) == ("float32", "float32", 1)
         if options.precision != "fast" or not is_plain or layer.is_strided or layer.channels[0] < 16:
             return False
+        if not scaled_blocks(layer.channels[0])[1]:
+            return False
         if options.cpu.has_widening_products:  # these take one product a lane, as f32 does
             return False
         fits_tile = tile_fits(options.cpu, self.rows, self.vectors, PAIRS)

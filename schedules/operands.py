@@ -134,10 +134,10 @@ def integer_operands(product: Product, width: int, arithmetic: Arithmetic) -> Op
 
 
 def scaled_blocks(channels: int) -> tuple[int, int]:
-    """How many blocks share out `channels`, and the size of each."""
+    """How many blocks share out `channels`, and the size of each; that is 0 if equal blocks do not fit them."""
     count = -(-channels // LARGEST_BLOCK)
     sizes = (int(dims.round_up(-(-channels // count), multiple)) for multiple in (16, 2))
-    return count, next(size for size in sizes if count * size - channels < min(size, 16))
+    return count, next((size for size in sizes if count * size - channels < min(size, 16)), 0)
 
 
 def scaled_operands(product: Product, width: int) -> Operands:

@@ -115,9 +115,10 @@ class SlidingKernel:
         is_unrolled = axis.kernel <= MOST_UNROLLED_TAPS
         if part is None and is_unrolled and dims.is_static(inner, outer, axis.before, axis.size):
             starts = range(0, int(axis.count), run)
-            plain = [start for start in starts if inner <= start and start + run <= outer]
+            low, high = -(-int(inner) // run), int(outer) // run
+            plain = starts[low:high]
             if len(starts) - len(plain) <= MOST_EDGE_RUNS:
-                for start in starts:
+                for start in (*starts[:low], *plain[:1], *starts[max(low, high) :]):
                     if start not in plain:
                         self._run(index, start, min(run, int(axis.count) - start), is_guarded=True)
                     elif start == plain[0]:

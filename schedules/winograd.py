@@ -234,8 +234,9 @@ class _Kernel:
         )
         taps = weights.reshape(groups, columns, channels, -1, matrix.shape[-1]).transpose(0, 3, 4, 2, 1)
         panelled = np.ascontiguousarray(in_panels(taps, self.width)[..., 0])  # [panels, groups, outer taps, taps, ...]
-        with np.errstate(all="ignore"):
-            result: Array = matrix.reshape(-1, matrix.shape[-1]) @ panelled.reshape(*panelled.shape[:4], -1)
+        kernels = panelled.reshape(*panelled.shape[:4], -1)
+        with np.errstate(all="ignore"):  # not BLAS, whose rounding changes with the CPU and the number of its cores
+            result: Array = np.einsum("pk,...kn->...pn", matrix.reshape(-1, matrix.shape[-1]), kernels)
         result = result.reshape(*panelled.shape[:3], *matrix.shape[:2], -1)
         return result.transpose(1, 0, 3, 2, 4, 5)
 

@@ -1,5 +1,6 @@
 """AArch64: the targets, the templates under qemu-user, and llvm-mca's estimates of their inner loops."""
 
+import io
 import re
 import runpy
 import shutil
@@ -14,6 +15,8 @@ from layers import check_candidates, layer, windows
 import opsetc
 from opsetc.graph import constant
 from opsetc.lowering.build import Build
+from opsetc.lowering.memory import Weights
+from opsetc.lowering.program import Program
 from opsetc.passes import optimise
 from opsetc.relay_ops.activations import Clamp, Gelu, Relu
 from opsetc.relay_ops.convolution import convolve
@@ -37,7 +40,8 @@ SAME = [Window(28, 3, before=1, after=1)] * 2
 
 
 def assembly(model, target, precision="f32"):
-    program = Build(model, optimise(model.graph), Options(resolve_target(target), 1, precision)).program
+    options = Options(resolve_target(target), 1, precision)
+    program = Program(optimise(model.graph), model.input_names, options, Weights(io.BytesIO()), Path())
     return "\n".join(map(program.assembly, range(len(program.driver.launches))))
 
 

@@ -145,6 +145,11 @@ def test_int16_blocks(axes, channels, columns, is_open, target):
     check_candidates(build, *arrays, algorithm="int16", target=target, shapes=shapes, precision="fast")
 
 
+@pytest.mark.parametrize("precision", ["f32", "fast"])
+def test_channels_that_equal_blocks_do_not_fit(precision):
+    check(lambda x: MatMul()(x, noise(1027, 32)), noise(9, 1027), precision=precision)
+
+
 def test_int16_blocks_keep_the_range_of_f32():
     weights = np.ones((256, 32), "float32")  # equal elements make the largest sums that the scaling allows
     x = np.ones((7, 256), "float32") * np.array([1, 0, 1e-30, 1e30, -1e-20, np.inf, np.nan], "float32")[:, None]

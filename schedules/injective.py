@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Sequence
 
 from opsetc.graph import Dim, Shape, Value, dims
+from opsetc.relay_ops.arithmetic import FloorMod, Mod
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.kernel import Expr, Index, Tensor, broadcast_index, lift
 from opsetc.relay_ops.movement import is_inside
 from opsetc.schedules.costs import typical
-from opsetc.schedules.loops import element_loops, outer_loops, vectors
+from opsetc.schedules.loops import element_loops, outer_loops, row_pieces, vectors
 from opsetc.schedules.site import Site, schedule
 
 
@@ -42,10 +43,11 @@ def injective(site: Site) -> None:
     # LLVM's own vector loop takes several vectors at once, and would leave most of a short row to scalar code.
     is_float = all(x.dtype == "float32" for node in site.group.nodes for x in (*node.inputs, *node.outputs))
     is_short = len(shape) > 1 and isinstance(shape[-1], int) and 4 <= shape[-1] < 16 * site.cpu.lanes
-    if is_float and is_short and all(view.shape[-1] in (1, shape[-1]) for view in views.values()):
-        for row in outer_loops(site.code, shape[:-1]):
-            for start, lanes in vectors(site.code, shape[-1], site.cpu.lanes):
-                write([*row, start], lanes)
+    has_shortcut = any(isinstance(node.op, Mod | FloorMod) for node in site.group.nodes)  # that only vectors can take
+    if shape and is_float and (is_short or has_shortcut) and all(x.shape[-1] in (1, shape[-1]) for x in views.values()):
+        for row, first, end in row_pieces(site.code, shape[:-1], shape[-1]):
+            for start, lanes in vectors(site.code, site.code.index(end - first), site.cpu.lanes):
+                write([*row, first + start], lanes)
         return
     for index in element_loops(site.code, shape):
         write(index, 1)

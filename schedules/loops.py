@@ -36,15 +36,19 @@ def element_loops(code: Code, shape: Sequence[Dim]) -> Iterator[tuple[Int, ...]]
     if last is None:
         yield from code.parallel_grid(*shape)
         return
-    rows, length, ones = shape[:last], shape[last], (0,) * (len(shape) - 1 - last)
+    for row, first, end in row_pieces(code, shape[:last], shape[last]):
+        for i in code.loop(first, end):
+            yield (*row, i, *(0,) * (len(shape) - 1 - last))
+
+
+def row_pieces(code: Code, rows: Sequence[Dim], length: Dim) -> Iterator[tuple[Sequence[Int], Int, Int]]:
+    """(row, first, end). Rows are cut up if they are long, and too few for the threads."""
     if dims.certain(length <= PIECE) or typical(dims.product(rows)) >= ENOUGH_TASKS:
         for row in outer_loops(code, rows):
-            for i in code.loop(length):
-                yield (*row, i, *ones)
+            yield row, 0, length
         return
     for *outer, piece in code.parallel_grid(*rows, dims.ceildiv(length, PIECE)):
-        for i in code.loop(piece * PIECE, smaller((piece + 1) * PIECE, length)):
-            yield (*outer, i, *ones)
+        yield outer, piece * PIECE, smaller((piece + 1) * PIECE, length)
 
 
 def vectors(code: Code, length: Int, lanes: int, unroll: bool = False) -> Iterator[tuple[Int, int]]:

@@ -375,9 +375,8 @@ class Driver:
         (value,) = node.inputs
         variable = self._variable(node.op.variable_id, value)
         size = byte_count(source.sizes, value.dtype)
-        self.c.line(
-            f"TRY(opsetc_store(context, {variable}, {value.rank}, {integer_array(source.sizes)}, {source.pointer}, {size}));"
-        )
+        shape = integer_array(source.sizes)
+        self.c.line(f"TRY(opsetc_store(context, {variable}, {value.rank}, {shape}, {source.pointer}, {size}));")
         return f"{variable}->next.memory.data"
 
 

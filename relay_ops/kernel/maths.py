@@ -325,18 +325,41 @@ def power(base: Expr, exponent: Expr) -> Expr:
 
 
 def fmod(dividend: Expr, divisor: Expr) -> Expr:
-    """C's `fmod`. For f32 it is long division in f64, with no branch; a fused multiply-add keeps each step exact."""
+    """C's `fmod`. A vector of f32 whose quotients are all exact integers of f32 takes one step."""
     x, y = unify(dividend, divisor)
     if _is_for_libm(x):
         return libm("fmod", x, y)
+
+    def of_magnitudes(a: Expr, b: Expr) -> Expr:
+        if a.lanes == 1:
+            return _long_division(a, b)
+
+        def by_quotient(quotient: Expr) -> Expr:
+            slow = _long_division(a, b)
+            slow.risky = True  # so that it is a branch
+            quick = _not_negative(intrinsic("llvm.fma", quotient, -b, a), b)
+            return select(count_true(~(quotient < 2.0**23)) == 0, quick, slow)
+
+        return let(trunc(a / b), by_quotient)
+
+    def signed(x: Expr, a: Expr, b: Expr) -> Expr:
+        return copysign(let(of_magnitudes(a, b), lambda rest: select(a < b, a, rest)), x)
+
+    return let(x, lambda x: let(absolute(x), lambda a: let(absolute(y), lambda b: signed(x, a, b))))
+
+
+def _long_division(a: Expr, b: Expr) -> Expr:
+    """The remainder of two magnitudes, in f64 and with no branch. A fused multiply-add keeps each step exact."""
     names = Names()
-    a, b = names.add(x), names.add(y)
-    rest, size = names.add(absolute(a).astype("float64")), names.add(absolute(b).astype("float64"))
+    rest, size = names.add(a.astype("float64")), names.add(b.astype("float64"))
     inverse = names.add(1.0 / size)
     for _ in range(6):  # the quotient is below 2^277, and a step takes 51 bits off it
         rest = names.add(intrinsic("llvm.fma", round_half_even(rest * inverse), -size, rest))
-    remainder = copysign(select(rest < 0.0, rest + size, rest).astype("float32"), a)
-    return names.around(select(absolute(a) < absolute(b), a, remainder))
+    return names.around(_not_negative(rest, size).astype("float32"))
+
+
+def _not_negative(rest: Expr, size: Expr) -> Expr:
+    return let(rest, lambda rest: select(rest < 0.0, rest + size, rest))
 
 
 def across_lanes(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:

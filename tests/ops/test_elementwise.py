@@ -241,3 +241,18 @@ def test_a_long_fused_chain_compiles():
 def test_bad_nodes_are_refused(build, message):
     with pytest.raises(opsetc.ModelError, match=message):
         build(parameter([2, 3], "f32"))
+
+
+def test_remainders_are_exact_for_small_and_huge_quotients():
+    """Each vector takes one of two ways, so the exponents' spread grows along the array."""
+    rng, count = np.random.default_rng(0), 9001
+    spread = np.linspace(0, 125, count) ** 2 / 125
+    a, b = ((rng.standard_normal(count) * 2.0 ** rng.uniform(-spread, spread)).astype("float32") for _ in range(2))
+    a[:2000:7], b[100:104] = (
+        b[:2000:7] * rng.integers(-(2**23), 2**23, 286).astype("float32"),
+        [np.inf, 0, np.nan, 1e-42],
+    )
+    module = opsetc.compile(model_of(lambda a, b: [arithmetic.Mod()(a, b), arithmetic.FloorMod()(a, b)], a, b))
+    with np.errstate(all="ignore"):
+        for got, want in zip(module.run([a, b]).values(), (np.fmod(a, b), np.mod(a, b))):
+            np.testing.assert_array_equal(got, want)

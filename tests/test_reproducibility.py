@@ -24,10 +24,10 @@ module.save("net.so")
 
 
 def save_model(path):
-    """With an open size, a data-dependent one, and enough kernels for several object files."""
-    x = y = ops.parameter([-1, 8, 12, 12], "f32", name="x")
+    """With an open size, a data-dependent one, Winograd's transformed weights, and kernels for several object files."""
+    x = y = ops.parameter([-1, 100, 20, 20], "f32", name="x")
     for seed in range(3):
-        y = ops.convolution(y, noise(8, 8, 3, 3, seed=seed), [1, 1], [0, 0], [0, 0], [1, 1])
+        y = ops.convolution(y, noise(100, 100, 3, 3, seed=seed), [1, 1], [0, 0], [0, 0], [1, 1])
         y = ops.softmax(ops.relu(y), seed + 1)
     opsetc.Model([y, ops.non_zero(y), ops.reduce_max(y, [0])], [x]).save(path)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import shutil
@@ -19,9 +20,9 @@ from opsetc.errors import file_errors
 from opsetc.graph import Graph
 from opsetc.graph.model import Model, tensor_info
 from opsetc.lowering.archive import link_static
-from opsetc.lowering.library_source import library_source
-from opsetc.lowering.memory import Weights
+from opsetc.lowering.library_source import interface_source, library_source
 from opsetc.lowering.program import Program
+from opsetc.lowering.weights_object import weights_object
 from opsetc.progress import report
 from opsetc.runtime.header import FUNCTIONS
 from opsetc.runtime.library import Library
@@ -31,6 +32,7 @@ from opsetc.targets import Cpu
 from opsetc.targets.linker import link_shared, run_compiler
 
 RUNTIME = Path(str(files("opsetc.runtime")))
+LARGE_WEIGHTS = 256 << 20  # from here on, their memory is worth the time of a full collection
 
 _OWN_TO_A_VARIANT = ("target", "features", "arena_bytes", "kernels")
 
@@ -54,29 +56,30 @@ class Build:
         self.name, self._threads, self._cpu = name, threads, listed[-1].cpu
         self._inputs = list(map(tensor_info, model.input_names, graph.parameters))
         self._outputs = list(map(tensor_info, model.output_names, graph.results))
-        labels = [f"_{i}" for i in range(len(listed))] if len(listed) > 1 else [""]
+        self._labels = [f"_{i}" for i in range(len(listed))] if len(listed) > 1 else [""]
         with file_errors(tempfile.gettempdir(), "write temporary files"):
             self._folder = Path(tempfile.mkdtemp(prefix="opsetc-"))
             weakref.finalize(self, _remove, self._folder, os.getpid())
-            with (self._folder / "weights.bin").open("wb") as file:
-                weights = Weights(file)
-                self._programs = {
+            with weights_object(self._folder / "weights.o", self._cpu.architecture) as weights:
+                programs = {
                     label: Program(graph, model.input_names, variant, weights, self._folder, label)
-                    for label, variant in zip(labels, listed)
+                    for label, variant in zip(self._labels, listed)
                 }
             # Each object has weak copies of TVM's helpers, and the linker keeps the first: they must run on any CPU.
-            self._objects = [str(x) for program in reversed(self._programs.values()) for x in program.objects]
-        self.variants = [self._describe(program) for program in self._programs.values()]
-        running = self._running_variant()
-        self.description, self.program = self.variants[running], list(self._programs.values())[running]
+            self._objects = [str(x) for program in reversed(programs.values()) for x in program.objects]
+        # The programs are not kept, since they hold on to the graph and its arrays.
+        self._source = library_source(programs, self._inputs, self._outputs, threads)
+        self._is_large = weights.size >= LARGE_WEIGHTS
+        self.variants = [self._describe(program, listed) for program in programs.values()]
+        self.description = self.variants[self._running_variant()]
 
-    def _describe(self, program: Program) -> dict[str, Any]:
+    def _describe(self, program: Program, listed: Sequence[Options]) -> dict[str, Any]:
         options, driver = program.options, program.driver
         return {
             "format_version": FORMAT_VERSION,
             "compiler": f"opsetc {_version()}",
             "target": options.target,
-            "targets": [x.options.target for x in reversed(self._programs.values())],
+            "targets": [x.target for x in reversed(listed)],
             "architecture": options.cpu.architecture,
             "features": options.cpu.features,
             "precision": options.precision,
@@ -102,23 +105,25 @@ class Build:
         plainest = self.variants[-1]
         variants = [{key: x[key] for key in _OWN_TO_A_VARIANT} for x in self.variants]
         overview = {**plainest, "target": ",".join(plainest["targets"]), "variants": variants}
-        return {"": overview, **dict(zip(self._programs, self.variants))}  # a lone variant replaces the overview
+        return {"": overview, **dict(zip(self._labels, self.variants))}  # a lone variant replaces the overview
 
     @contextmanager
     def link(self, file_name: str, prefix: str) -> Iterator[Path]:
         """A shared library, or a static one if its name says so."""
         report("linking")
+        if self._is_large:
+            gc.collect()  # nodes and values form cycles, so the arrays of a graph that is done with are still there
         with file_errors(self._folder, "write temporary files"), tempfile.TemporaryDirectory(dir=self._folder) as name:
             folder = Path(name)
             for label, description in self._descriptions().items():
                 (folder / f"description{label}.json").write_text(json.dumps({"name": prefix, **description}))
-            source = library_source(self._programs, self._inputs, self._outputs, self._threads, prefix)
-            (folder / "driver.c").write_text(source)
+            (folder / "driver.c").write_text(self._source + interface_source(prefix))
             (folder / "runtime.o").write_bytes(runtime_object(self._cpu))
             # The driver only passes numbers along, and optimising it would take longer than linear time.
             options = ["-O0", "-fno-stack-protector", "-I", str(RUNTIME)]
             run_compiler(self._cpu, [*options, "-c", "driver.c", "-o", "driver.o"], folder)
-            objects, exports = ["driver.o", "runtime.o", *self._objects], [f"{prefix}_{x}" for x in FUNCTIONS]
+            objects = ["driver.o", "runtime.o", *self._objects, "../weights.o"]
+            exports = [f"{prefix}_{x}" for x in FUNCTIONS]
             if names_archive(Path(file_name)):
                 yield link_static(objects, exports, f"{prefix}.o", folder)
             else:
@@ -128,7 +133,7 @@ class Build:
 @cache
 def runtime_object(cpu: Cpu) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        run_compiler(cpu, ["-O2", "-c", str(RUNTIME / "runtime.c"), "-o", "runtime.o"], Path(folder))
+        run_compiler(cpu, ["-O2", "-c", str(RUNTIME / "runtime.c"), "-o", "runtime.o"], Path(folder), cached=True)
         return Path(folder, "runtime.o").read_bytes()
 
 

@@ -17,10 +17,9 @@ _ANY_NUMBER = 2**31 - 1
 _DATA = r"""
 #include "runtime.h"
 
-/* In the large-data section and behind a pointer, the weights may pass 2 GB.
+/* Behind a pointer, the weights may be more than 2 GB from the code.
    The pointer to the description keeps the linker from dropping its section. */
-__asm__(".section {large_data},%progbits\n.balign 64\nopsetc_weights:\n.incbin \"../weights.bin\"\n.byte 0\n"
-        ".section .data.rel.ro,\"aw\"\n.balign 8\nopsetc_weights_address:\n"
+__asm__(".section .data.rel.ro,\"aw\"\n.balign 8\nopsetc_weights_address:\n"
         ".quad opsetc_weights, opsetc_description\n.text");
 __attribute__((visibility("hidden"))) extern char *const opsetc_weights_address;
 
@@ -49,22 +48,23 @@ def library_source(
     inputs: Sequence[TensorInfo],
     outputs: Sequence[TensorInfo],
     threads: int | None,
-    prefix: str,
 ) -> str:
     """`programs` are by label, the best first. Each has the file `description{label}.json`, as has the label ""."""
-    is_x86 = next(iter(programs.values())).options.cpu.architecture == "x86_64"
-    large_data = r".lrodata,\"al\"" if is_x86 else r".lrodata,\"a\""
     variants = (_variant(program, label, threads) for label, program in programs.items())
     return "".join(
         [
-            _DATA.format(large_data=large_data, inputs=_ports(inputs), outputs=_ports(outputs)),
+            _DATA.format(inputs=_ports(inputs), outputs=_ports(outputs)),
             _DESCRIPTION.format(section=DESCRIPTION_SECTION, label=""),
             *(_DESCRIPTION.format(section=".rodata", label=label) for label in programs if label),
             *(program.source for program in programs.values()),
             f"static const opsetc_model variants[] = {{{', '.join(variants)}}};\n",
-            _INTERFACE.format(prefix),
         ]
     )
+
+
+def interface_source(prefix: str) -> str:
+    """The exported functions, which follow `library_source`."""
+    return _INTERFACE.format(prefix)
 
 
 def _variant(program: Program, label: str, threads: int | None) -> str:

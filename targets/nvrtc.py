@@ -33,8 +33,13 @@ def load_nvrtc() -> ctypes.CDLL:
 
 def compile_cuda(source: str, gpu: Gpu) -> CompiledCuda:
     nvrtc, program = load_nvrtc(), ctypes.c_void_p()
-    # Kernels say `fma` where they want one.
-    options = [b"--gpu-architecture=sm_%d" % gpu.capability, b"--fmad=false", b"--ptxas-options=-v", b"-w"]
+    options = [
+        b"--gpu-architecture=sm_%d" % gpu.capability,
+        b"--fmad=false",  # kernels say `fma` where they want one
+        b"--no-cache",  # which is the driver's: NVRTC would start it, and no forked child could use the GPU
+        b"--ptxas-options=-v",
+        b"-w",
+    ]
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()

@@ -5,40 +5,29 @@ from __future__ import annotations
 import ctypes
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import addressof, c_char
+from typing import Any
 
 import numpy as np
 
 from opsetc.dtypes import TABLE, Array
 from opsetc.errors import LibraryError
-from opsetc.runtime.library import Library, run_error
+from opsetc.runtime.dlpack import CPU, CUDA, CudaArray, Tensor
+from opsetc.runtime.library import Library, is_foreign, run_error
 from opsetc.runtime.signature import TensorInfo
 
-_CPU = 1
 
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.c_void_p),
-        ("byte_offset", ctypes.c_uint64),
-    )
+def takes_cuda_memory(description: Mapping[str, Any]) -> bool:
+    return str(description["target"]).startswith("cuda") and not is_foreign(description)
 
 
 class _Port:
-    def __init__(self, info: TensorInfo, tensor: _Tensor) -> None:
+    def __init__(self, info: TensorInfo, tensor: Tensor) -> None:
         self.info, self.tensor, self.is_static = info, tensor, info.is_static
         self.shape = tuple(size if isinstance(size, int) else 0 for size in info.shape)
         self.sizes = (ctypes.c_int64 * len(info.shape))(*self.shape)
-        tensor.device_type, tensor.ndim, tensor.lanes, tensor.shape = _CPU, len(info.shape), 1, self.sizes
+        tensor.device_type, tensor.ndim, tensor.lanes, tensor.shape = CPU, len(info.shape), 1, self.sizes
         tensor.code, tensor.bits = TABLE[info.dtype.name][1:]
 
     def point_at(self, array: Array) -> Array:
@@ -59,6 +48,18 @@ class _Port:
         return np.frombuffer(memoryview(memory), self.info.dtype).reshape(shape).copy()
 
 
+class _CudaPort(_Port):
+    def point_at(self, array: Any) -> Any:
+        tensor = self.tensor
+        if type(array) is not CudaArray:
+            tensor.device_type, tensor.device_id = CPU, 0
+            return super().point_at(array)
+        self.sizes[:] = list(array.shape)
+        tensor.device_type, tensor.device_id, tensor.shape = CUDA, array.device_id, self.sizes
+        tensor.data = array.address or 1  # an empty tensor may have none, and null would leave an output to the library
+        return array
+
+
 class Context:
     def __init__(
         self, library: Library, threads: int, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
@@ -71,13 +72,15 @@ class Context:
         weakref.finalize(
             self, lambda handle, library: library.functions["destroy"](handle), self.handle, library
         ).atexit = False
-        self._tensors = (_Tensor * len(inputs))(), (_Tensor * len(outputs))()
-        self._inputs, self._outputs = (list(map(_Port, *pair)) for pair in zip((inputs, outputs), self._tensors))
+        self._tensors = (Tensor * len(inputs))(), (Tensor * len(outputs))()
+        port = _CudaPort if takes_cuda_memory(library.description) else _Port
+        self._inputs, self._outputs = (list(map(port, *pair)) for pair in zip((inputs, outputs), self._tensors))
+        self._point_at = port.point_at
         self._run, self._arguments = self.functions["run"], (self.handle, *map(addressof, self._tensors))
 
     def run(self, inputs: Sequence[Array], given: Sequence[Array | None]) -> dict[str, Array]:
         """`given` holds, for each output, a packed array to fill or None."""
-        _alive = list(map(_Port.point_at, self._inputs, inputs))
+        _alive = list(map(self._point_at, self._inputs, inputs))
         results: list[Array | None] = []
         for port, array in zip(self._outputs, given):
             if array is None and port.is_static:

@@ -73,13 +73,13 @@ static int settle(opsetc_gpu *gpu) {
   const opsetc_gpu_program *program = gpu->model->gpu_program;
   if (program->check_count) download(&gpu->queue, gpu->seen_flags, gpu->flags.data, program->check_count);
   finish(&gpu->queue);
-  TRY(report_fault(gpu));
+  int failure = report_fault(gpu);
   const char *raised = memchr(gpu->seen_flags, 1, program->check_count);
-  if (!raised) return 0;
-  memset(gpu->seen_flags, 0, program->check_count);
-  upload(&gpu->queue, gpu->flags.data, gpu->seen_flags, program->check_count);
+  if (!failure && !raised) return 0;
+  memset(gpu->seen_flags, 0, program->check_count); /* after a fault too, or the next run would be blamed */
+  if (program->check_count) upload(&gpu->queue, gpu->flags.data, gpu->seen_flags, program->check_count);
   finish(&gpu->queue);
-  return opsetc_refuse(gpu->context, program->checks[raised - gpu->seen_flags]);
+  return failure ? failure : opsetc_refuse(gpu->context, program->checks[raised - gpu->seen_flags]);
 }
 
 /* Says whether the run may do what a graph cannot hold. */
@@ -166,7 +166,7 @@ static int take_inputs(opsetc_gpu *gpu, const opsetc_tensor *inputs) {
     const opsetc_port *port = &gpu->model->inputs[i];
     if (port->rank && memcmp(gpu->buffers[i].shape, inputs[i].shape, port->rank * sizeof(int64_t))) {
       forget_recording(&gpu->queue);
-      gpu->is_repeatable = 0;
+      gpu->is_repeatable = gpu->cannot_record = 0;
     }
     TRY(prepare_buffer(gpu, i, port, inputs[i].shape));
     int64_t bytes = opsetc_port_bytes(port, inputs[i].shape);
@@ -207,17 +207,26 @@ static int queue_work(opsetc_gpu *gpu) {
   return 0;
 }
 
-static int uses_gpu_memory(const opsetc_tensor *tensors, int count) {
-  while (count--)
-    if (tensors[count].data && tensors[count].device.device_type != OPSETC_CPU) return 1;
+/* Adds to `*count` the tensors that are in a GPU's memory. Another GPU's work could not be waited for. */
+static int count_on_gpu(opsetc_gpu *gpu, const char *role, const opsetc_port *ports, const opsetc_tensor *tensors, int *count) {
+  for (int i = 0; ports[i].name; i++) {
+    if (!tensors[i].data || tensors[i].device.device_type == OPSETC_CPU) continue;
+    if (tensors[i].device.device_id)
+      return opsetc_report(gpu->context, OPSETC_BAD_ARGUMENT, "%s '%s' is on GPU %d, but the library runs on GPU 0; "
+                           "CUDA_VISIBLE_DEVICES chooses which that is", role, ports[i].name, tensors[i].device.device_id);
+    ++*count;
+  }
   return 0;
 }
 
 static int run_on_gpu(opsetc_gpu *gpu, const opsetc_tensor *inputs, opsetc_tensor *outputs, double *profile) {
   if (is_forked()) return refuse_fork(gpu->context);
+  int on_gpu = 0;
+  TRY(count_on_gpu(gpu, "input", gpu->model->inputs, inputs, &on_gpu));
+  TRY(count_on_gpu(gpu, "output", gpu->model->outputs, outputs, &on_gpu));
   enter();
   gpu->profile = profile;
-  if (uses_gpu_memory(inputs, gpu->input_count) || uses_gpu_memory(outputs, gpu->output_count)) wait_for_caller(&gpu->queue);
+  if (on_gpu) wait_for_caller(&gpu->queue);
   int failure = take_inputs(gpu, inputs);
   if (!failure) failure = queue_work(gpu);
   if (!failure) failure = give_outputs(gpu, outputs);

@@ -48,6 +48,9 @@ static struct { DRIVER_FUNCTIONS(DECLARE) } cuda;
 
 #define CALL(q, name, ...) do { if (!(q)->fault.code) (q)->fault = (fault){cuda.name(__VA_ARGS__), #name}; } while (0)
 
+/* The documentation does not say what a call that fails leaves in its result. */
+#define MAKE(q, name, made, ...) do { CALL(q, name, made, __VA_ARGS__); if ((q)->fault.code) *(made) = NULL; } while (0)
+
 static struct { int number; void *context, **modules, **functions; char *weights; } device;
 
 typedef struct { fault fault; void *stream, *recording, *start, *end, *caller_is_done; } queue;
@@ -56,7 +59,7 @@ static int describe_fault(opsetc_context *context, fault found) {
   const char *text = NULL;
   if (found.code == CUDA_NO_DEVICE) return opsetc_report(context, OPSETC_DEVICE_FAILED, "there is no CUDA device");
   if (found.code == CUDA_UNSUPPORTED_PTX_VERSION)
-    return opsetc_report(context, OPSETC_DEVICE_FAILED, "the NVIDIA driver is older than CUDA 13.0: update it");
+    return opsetc_report(context, OPSETC_DEVICE_FAILED, "the NVIDIA driver is older than CUDA 13.0: update it to 580 or later");
   if (found.code == CUDA_OUT_OF_MEMORY) return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of GPU memory in %s", found.call);
   cuda.cuGetErrorString(found.code, &text);
   return opsetc_report(context, OPSETC_DEVICE_FAILED, "%s failed: %s (CUDA error %d)", found.call, text ? text : "unknown", found.code);
@@ -73,16 +76,14 @@ static void leave(void) {
 static void load_program(queue *q, const opsetc_gpu_program *program) {
   for (int i = 0; i < program->module_count && !q->fault.code; i++) {
     const opsetc_gpu_module *module = &program->modules[i];
-    if (!module->binary || cuda.cuModuleLoadData(&device.modules[i], module->binary)) { /* made for another GPU */
-      device.modules[i] = NULL;
-      CALL(q, cuModuleLoadData, &device.modules[i], module->text);
-    }
+    if (!module->binary || cuda.cuModuleLoadData(&device.modules[i], module->binary)) /* made for another GPU */
+      MAKE(q, cuModuleLoadData, &device.modules[i], module->text);
   }
   for (int i = 0; i < program->kernel_count; i++)
     CALL(q, cuModuleGetFunction, &device.functions[i], device.modules[program->kernels[i].module], program->kernels[i].name);
   if (!program->weight_bytes) return;
-  CALL(q, cuMemAlloc_v2, &device.weights, program->weight_bytes);
-  CALL(q, cuStreamCreate, &q->stream, STREAM_NON_BLOCKING);
+  MAKE(q, cuMemAlloc_v2, &device.weights, program->weight_bytes);
+  MAKE(q, cuStreamCreate, &q->stream, STREAM_NON_BLOCKING);
   CALL(q, cuMemcpyHtoDAsync_v2, device.weights, *program->weights, program->weight_bytes, q->stream);
   CALL(q, cuStreamSynchronize, q->stream);
   if (q->stream) cuda.cuStreamDestroy_v2(q->stream);
@@ -99,7 +100,7 @@ static int open_device(opsetc_context *context, const opsetc_gpu_program *progra
   if (!q->fault.code && 10 * major + minor < program->capability)
     return opsetc_report(context, OPSETC_DEVICE_FAILED, "the library needs sm_%d or later, and the GPU is sm_%d%d; compile the model for it",
                          program->capability, major, minor);
-  CALL(q, cuDevicePrimaryCtxRetain, &device.context, device.number);
+  MAKE(q, cuDevicePrimaryCtxRetain, &device.context, device.number);
   if (q->fault.code) return describe_fault(context, q->fault);
   device.modules = calloc(program->module_count + 1, sizeof(void *));
   device.functions = calloc(program->kernel_count + 1, sizeof(void *));
@@ -150,10 +151,10 @@ static void replay(queue *q) { CALL(q, cuGraphLaunch, q->recording, q->stream); 
 
 static void open_queue(queue *q, const opsetc_gpu_program *program) {
   /* A blocking stream would make other threads' calls on the default stream fail while it is being recorded. */
-  CALL(q, cuStreamCreate, &q->stream, STREAM_NON_BLOCKING);
-  CALL(q, cuEventCreate, &q->start, 0);
-  CALL(q, cuEventCreate, &q->end, 0);
-  CALL(q, cuEventCreate, &q->caller_is_done, EVENT_WITHOUT_TIMING);
+  MAKE(q, cuStreamCreate, &q->stream, STREAM_NON_BLOCKING);
+  MAKE(q, cuEventCreate, &q->start, 0);
+  MAKE(q, cuEventCreate, &q->end, 0);
+  MAKE(q, cuEventCreate, &q->caller_is_done, EVENT_WITHOUT_TIMING);
 }
 
 static void close_queue(queue *q, const opsetc_gpu_program *program) {

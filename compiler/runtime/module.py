@@ -15,7 +15,8 @@ import numpy as np
 from opsetc.dtypes import Array
 from opsetc.errors import Error, InputError, located
 from opsetc.files import StrPath
-from opsetc.runtime.context import Context
+from opsetc.runtime.context import Context, takes_cuda_memory
+from opsetc.runtime.dlpack import CudaArray, borrow_all
 from opsetc.runtime.header import c_prefix
 from opsetc.runtime.library import Library, architecture_of, is_foreign, is_on_gpu
 from opsetc.runtime.library_file import install
@@ -46,6 +47,7 @@ class Module:
         self._idle: list[Context | EmulatedContext] = []  # concurrent calls each take their own context
         self._lock = threading.Lock()
         self._has_state = bool(self.description["variables"])
+        self._takes_cuda_memory = takes_cuda_memory(self.description)
         self._no_outputs = (None,) * len(self.outputs)
         _modules.add(self)
 
@@ -64,21 +66,27 @@ class Module:
         return tuned_workloads(self.description)
 
     def run(self, inputs: Feeds = (), out: Feeds | None = None) -> dict[str, Array]:
-        """The outputs by name, for inputs by name or in order. `out` gives arrays to fill, for some or all outputs."""
-        arrays = in_order(self.inputs, inputs)
+        """The outputs by name, for inputs by name or in order. `out` gives arrays to fill, for some or all outputs.
+
+        For a CUDA library, any of them may be a tensor on the GPU that speaks DLPack.
+        """
+        arrays = in_order(self.inputs, self._borrowed(inputs) if self._takes_cuda_memory else inputs)
         if out is None:
             return self._run(arrays, self._no_outputs)
         targets = self._targets(out)
-        others = [*arrays, *(x for x in targets if x is not None)]
+        others = [x for x in (*arrays, *targets) if isinstance(x, np.ndarray)]
         direct = [
             x
-            if x is not None and x.flags.c_contiguous and sum(np.may_share_memory(x, y) for y in others) <= 1
+            if not isinstance(x, np.ndarray)  # the GPU has its own copy of the inputs before it writes any output
+            or (x.flags.c_contiguous and sum(np.may_share_memory(x, y) for y in others) <= 1)
             else None
             for x in targets
         ]
         results = self._run(arrays, direct)
         for info, target in zip(self.outputs, targets):
-            if target is not None and results[info.name] is not target:
+            if type(target) is CudaArray:
+                results[info.name] = target.owner
+            elif target is not None and results[info.name] is not target:
                 TensorInfo(info.name, results[info.name].shape, info.dtype).accept(target, "output")[...] = results[
                     info.name
                 ]
@@ -96,7 +104,8 @@ class Module:
         if self.is_emulated:
             machine = architecture_of(self.description)
             raise Error(f"times under qemu mean nothing: time this library on an {machine} machine")
-        arrays, context = in_order(self.inputs, inputs), self._new_context()
+        arrays = in_order(self.inputs, self._borrowed(inputs) if self._takes_cuda_memory else inputs)
+        context = self._new_context()
         assert isinstance(context, Context)
         context.run(arrays, self._no_outputs)
         seconds = np.zeros((runs, len(self.description["kernels"])))
@@ -150,18 +159,28 @@ class Module:
             return EmulatedContext(self._library, self._threads, self.outputs)
         return Context(self._library, self._threads, self.inputs, self.outputs)
 
-    def _targets(self, out: Feeds) -> list[Array | None]:
+    def _borrowed(self, inputs: Feeds) -> Feeds:
+        return borrow_all(inputs, [info.name for info in self.inputs], "input")
+
+    def _targets(self, out: Feeds) -> list[Any]:
         names = [info.name for info in self.outputs]
         if not isinstance(out, Mapping):
             if not isinstance(out, list | tuple) or len(out) != len(names):
                 raise InputError(f"`out` must be a dict by name, or a list of {len(names)} arrays")
             out = dict(zip(names, out))
-        for name, array in out.items():
+        arrays = borrow_all(out, names, "output") if self._takes_cuda_memory else out
+        for name, array in arrays.items():
             if name not in names:
                 raise InputError(f"there is no output {name!r} (the outputs are {', '.join(map(repr, names))})")
-            if not (isinstance(array, np.ndarray) and array.flags.writeable):
-                raise InputError(f"output {name!r} must be a writable NumPy array")
-        return [info.accept(out[info.name], "output") if info.name in out else None for info in self.outputs]
+            if not (
+                array.flags.writeable
+                if isinstance(array, np.ndarray)
+                else type(array) is CudaArray and array.is_writable
+            ):
+                raise InputError(
+                    f"output {name!r} must be a writable NumPy array, or for a CUDA library a writable tensor on the GPU"
+                )
+        return [info.accept(arrays[info.name], "output") if info.name in out else None for info in self.outputs]
 
 
 def load(path: StrPath, threads: int | None = None) -> Module:

@@ -10,6 +10,7 @@ import numpy as np
 
 from opsetc.dtypes import FLOATS, Array, numpy_type, short_name
 from opsetc.errors import InputError
+from opsetc.runtime.dlpack import CPU, CUDA, CudaArray, device_of
 
 Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
@@ -42,8 +43,15 @@ class TensorInfo:
         """`given` as an array, if it has this type and shape."""
         if type(given) is np.ndarray and given.dtype is self.dtype and given.shape == self.shape:
             return given  # the usual case, which matters on models that run in microseconds
+        if (device := device_of(given)) != CPU:
+            place = (
+                "in CUDA's memory, which only a CUDA library can use"
+                if device == CUDA
+                else f"on DLPack device {device}"
+            )
+            raise InputError(f"{role} {self.name!r} is {place}; copy it to the host")
         try:
-            array = np.asarray(given)
+            array: Any = given if type(given) is CudaArray else np.asarray(given)
         except ValueError as error:
             raise InputError(f"{role} {self.name!r} is not an array: {error}") from None
         if array.dtype != self.dtype:
@@ -53,7 +61,7 @@ class TensorInfo:
             and all(a == b or not isinstance(a, int) for a, b in zip(self.shape, array.shape))
         ):
             raise InputError(f"{role} {self.name!r} must have the shape {self.shape}, but has {array.shape}")
-        return array
+        return array  # type: ignore[no-any-return]  # a CudaArray goes only to a context that takes one
 
 
 def in_order(infos: Sequence[TensorInfo], feeds: Feeds) -> list[Array]:

@@ -1,0 +1,137 @@
+// Runs a kernel's blocks on the CPU, with a fiber for each thread. Only driver.cpp includes this file.
+//
+// A warp runs as far as it can before the next one starts, and the order is reversed for every other block, so a
+// missing barrier gives wrong results. Shared memory starts as NaNs.
+#include <setjmp.h>
+#include <signal.h>
+#include <ucontext.h>
+
+#include "device.h"
+
+Coordinate threadIdx, blockIdx, blockDim;
+
+namespace blocks {
+
+enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = (1 << 20) + 320 /* staggered over the cache's sets */ };
+
+struct Fiber { jmp_buf place; bool exists, is_done, at_barrier; Meeting meeting; int line; Lane *lane; };
+static Fiber fibers[MOST_THREADS];
+static jmp_buf scheduler;
+static sigjmp_buf escape;
+static const HostKernel *kernel;
+static const unsigned long long *arguments;
+
+static void yield() {
+  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+static void serve() {
+  for (;; yield()) {
+    kernel->call(arguments);
+    fibers[threadIdx.x].is_done = true;
+  }
+}
+
+// swapcontext makes a system call, so ucontext only starts a fiber.
+static void resume(unsigned thread) {
+  static char *stacks = (char *)mmap(nullptr, (size_t)MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static ucontext_t start;
+  threadIdx.x = thread;
+  if (_setjmp(scheduler)) return;
+  if (std::exchange(fibers[thread].exists, true)) _longjmp(fibers[thread].place, 1);
+  getcontext(&start);
+  start.uc_stack = {stacks + (size_t)thread * STACK_BYTES, 0, STACK_BYTES};
+  makecontext(&start, serve, 0);
+  setcontext(&start);
+}
+
+static void shuffle(Fiber *warp) {
+  unsigned long long values[WARP];
+  for (int i = 0; i < WARP; i++) values[i] = warp[i].is_done ? ~0ull : warp[i].lane->value;
+  for (int i = 0; i < WARP; i++)
+    if (!warp[i].is_done) warp[i].lane->value = values[(i ^ warp[i].lane->distance) % WARP];
+}
+
+static float bf16(const unsigned *registers, int i) { return std::bit_cast<float>(registers[i / 2] >> 16 * (i % 2) << 16); }
+
+// From the PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type". It leaves the rounding open, so this
+// takes the worse one, toward zero.
+static void multiply(Fiber *warp) {
+  float a[16][16], b[8][16];
+  for (int lane = 0; lane < WARP; lane++) {
+    int group = lane >> 2, place = lane % 4;
+    for (int i = 0; i < 8; i++)
+      a[i < 2 || (4 <= i && i < 6) ? group : group + 8][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] = bf16(warp[lane].lane->a, i);
+    for (int i = 0; i < 4; i++) b[group][place * 2 + (i & 1) + (i < 2 ? 0 : 8)] = bf16(warp[lane].lane->b, i);
+  }
+  for (int lane = 0; lane < WARP; lane++)
+    for (int i = 0; i < 4; i++) {
+      int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
+      double sum = warp[lane].lane->sums[i];
+      for (int k = 0; k < 16; k++) sum += (double)a[row][k] * b[column][k];
+      warp[lane].lane->sums[i] = std::bit_cast<double>(std::bit_cast<uint64_t>(sum) >> 29 << 29);
+    }
+}
+
+// Until each thread has ended or is at a barrier. These three give what went wrong, or null.
+static const char *run_warp(unsigned first, bool backward) {
+  unsigned count = std::min<unsigned>(WARP, blockDim.x - first);
+  for (Fiber *warp = fibers + first;;) {
+    Fiber *leader = nullptr;
+    unsigned waiting = 0, ended = 0;
+    for (unsigned n = 0; n < count; n++) {
+      unsigned i = backward ? count - 1 - n : n;
+      if (!warp[i].is_done && !warp[i].at_barrier) resume(first + i);
+      ended += warp[i].is_done;
+      if (warp[i].is_done || warp[i].at_barrier) continue;
+      leader = leader ? leader : &warp[i];
+      waiting += warp[i].line == leader->line;
+    }
+    if (!leader) return nullptr;
+    if (waiting + (leader->meeting == SHUFFLE ? ended : 0) != WARP) return "a part of a warp ran a whole warp's instruction";
+    (leader->meeting == SHUFFLE ? shuffle : multiply)(warp);
+  }
+}
+
+static const char *run_block() {
+  static bool backward;
+  backward = !backward;
+  memset(kernel->shared_start, 0xFF, kernel->shared_end - kernel->shared_start);
+  for (unsigned i = 0; i < blockDim.x; i++) fibers[i].is_done = fibers[i].at_barrier = false;
+  for (unsigned warps = (blockDim.x + WARP - 1) / WARP;;) {
+    for (unsigned n = 0; n < warps; n++)
+      if (const char *fault = run_warp(WARP * (backward ? warps - 1 - n : n), backward)) return fault;
+    int line = 0;
+    for (unsigned i = 0; i < blockDim.x; i++) {
+      if (!std::exchange(fibers[i].at_barrier, false)) continue;
+      if (line && line != fibers[i].line) return "the threads of a block are at different barriers";
+      line = fibers[i].line;
+    }
+    if (!line) return nullptr;
+  }
+}
+
+static const char *run(const HostKernel *chosen, const unsigned long long *values, unsigned count, unsigned threads) {
+  const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
+  struct sigaction catching = {}, earlier[std::size(signals)];
+  catching.sa_handler = [](int number) { siglongjmp(escape, number); };
+  for (size_t i = 0; i < std::size(signals); i++) sigaction(signals[i], &catching, &earlier[i]);
+  kernel = chosen, arguments = values, blockDim.x = threads;
+  const char *volatile fault = nullptr;
+  if (int number = sigsetjmp(escape, 1))
+    fault = number == SIGSEGV ? "an address outside every allocation"
+            : number == SIGFPE ? "a division by zero" : "a misaligned address, or an index outside a local or shared array";
+  for (blockIdx.x = count; !fault && blockIdx.x--;) fault = run_block();
+  for (size_t i = 0; i < std::size(signals); i++) sigaction(signals[i], &earlier[i], nullptr);
+  for (int i = 0; fault && i < MOST_THREADS; i++) fibers[i].exists = false;
+  return fault;
+}
+
+}  // namespace blocks
+
+void stand_in_meet(Meeting meeting, int line, Lane *lane) {
+  blocks::Fiber &fiber = blocks::fibers[threadIdx.x];
+  fiber.meeting = meeting, fiber.line = line, fiber.lane = lane, fiber.at_barrier = meeting == BARRIER;
+  blocks::yield();
+}

@@ -1,0 +1,17 @@
+// What the stand-in driver and the kernels that it runs on the CPU know of each other.
+struct Coordinate { unsigned x; };
+
+struct HostKernel {
+  void (*call)(const unsigned long long *arguments);
+  const char *kinds;  // for each parameter, 'p' for a pointer or 'n' for a number
+  char *shared_start, *shared_end;
+};
+
+// What a thread gives to an instruction that a whole warp runs, and gets from it.
+struct Lane { unsigned long long value; int distance; unsigned a[4], b[2]; float *sums; };
+enum Meeting { BARRIER, SHUFFLE, MMA };
+
+extern "C" {
+extern Coordinate threadIdx, blockIdx, blockDim;
+void stand_in_meet(Meeting, int line, Lane *);
+}

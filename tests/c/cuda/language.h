@@ -1,0 +1,65 @@
+// CUDA C++ for g++. It takes the place of NVRTC's built-ins, and of the prelude's part for __CUDACC__.
+#include "device.h"
+
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long long int64_t;
+typedef unsigned char uchar, uint8_t;
+typedef unsigned short ushort, uint16_t;
+typedef unsigned int uint, uint32_t;
+typedef unsigned long long uint64_t;
+
+#define OPSETC_INLINE static inline
+#define __global__ static
+#define __launch_bounds__(...)
+#define __shared__ static __attribute__((section("shared")))
+#define alignas(n) __attribute__((aligned(n)))
+extern "C" __attribute__((visibility("hidden"))) char __start_shared[], __stop_shared[];
+__shared__ __attribute__((used)) char never_empty;
+
+// The sanitizer traps on one that is not aligned, as a GPU does.
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(16) uint4 { uint x, y, z, w; };
+
+#define OVERLOADS(name) \
+  template <class... T> static inline float name(float x, T... rest) { return __builtin_##name##f(x, rest...); } \
+  template <class... T> static inline double name(double x, T... rest) { return __builtin_##name(x, rest...); }
+OVERLOADS(acos) OVERLOADS(acosh) OVERLOADS(asin) OVERLOADS(asinh) OVERLOADS(atan) OVERLOADS(atan2) OVERLOADS(atanh)
+OVERLOADS(ceil) OVERLOADS(copysign) OVERLOADS(cos) OVERLOADS(cosh) OVERLOADS(erf) OVERLOADS(erfc) OVERLOADS(exp)
+OVERLOADS(exp2) OVERLOADS(expm1) OVERLOADS(fabs) OVERLOADS(floor) OVERLOADS(fma) OVERLOADS(fmod) OVERLOADS(hypot)
+OVERLOADS(log) OVERLOADS(log1p) OVERLOADS(log2) OVERLOADS(pow) OVERLOADS(rint) OVERLOADS(round) OVERLOADS(sin)
+OVERLOADS(sinh) OVERLOADS(sqrt) OVERLOADS(tan) OVERLOADS(tanh) OVERLOADS(trunc)
+
+static inline uint __float_as_uint(float x) { return __builtin_bit_cast(uint, x); }
+static inline float __uint_as_float(uint x) { return __builtin_bit_cast(float, x); }
+static inline int64_t __double_as_longlong(double x) { return __builtin_bit_cast(int64_t, x); }
+static inline double __longlong_as_double(int64_t x) { return __builtin_bit_cast(double, x); }
+static inline float opsetc_from_float16(ushort bits) { return __builtin_bit_cast(_Float16, bits); }
+static inline ushort opsetc_float32_to_float16(float x) { return __builtin_bit_cast(ushort, (_Float16)x); }
+static inline ushort opsetc_float64_to_float16(double x) { return __builtin_bit_cast(ushort, (_Float16)x); }
+
+static inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum = (uint)sum + (int8_t)(a >> shift) * (int8_t)(b >> shift);
+  return sum;
+}
+
+#define __syncthreads() stand_in_meet(BARRIER, __LINE__, nullptr)
+#define __shfl_xor_sync(mask, x, distance) shuffle<mask>(__LINE__, x, distance)
+#define opsetc_mma(...) multiply_in_warp(__LINE__, __VA_ARGS__)
+
+template <uint mask, class T> static T shuffle(int line, T x, int distance) {
+  static_assert(mask == ~0u, "only whole warps are modelled");
+  Lane lane = {0, distance};
+  __builtin_memcpy(&lane.value, &x, sizeof x);
+  stand_in_meet(SHUFFLE, line, &lane);
+  __builtin_memcpy(&x, &lane.value, sizeof x);
+  return x;
+}
+
+__attribute__((noinline, unused)) static void multiply_in_warp(int line, float *sums, float a0, float a1, float a2, float a3, float b0, float b1) {
+  auto bits = __float_as_uint;
+  Lane lane = {0, 0, {bits(a0), bits(a1), bits(a2), bits(a3)}, {bits(b0), bits(b1)}, sums};
+  stand_in_meet(MMA, line, &lane);
+}

@@ -14,7 +14,7 @@ fail() {
 @ASSEMBLE@
 work=$(mktemp -d) && work=$(cd -- "$work" && pwd) || fail "cannot make a temporary folder; set TMPDIR"
 trap 'rm -rf "$work"' EXIT
-trap 'exit 130' HUP INT TERM
+trap 'exit 130' HUP INT PIPE TERM
 unset CDPATH
 cd -- "$(dirname -- "$0")/data" || fail "copy the whole folder"
 results=../results

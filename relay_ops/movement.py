@@ -209,7 +209,10 @@ def is_inside(index: Index, shape: Sequence[Dim], axes: Sequence[int] | None = N
     """Whether `index` is in range on `axes`, by default all."""
     result = const(True, "bool")
     for axis in range(len(shape)) if axes is None else axes:
-        test = lift(index[axis]).astype("int64").astype("uint64") < lift(shape[axis], "uint64")
+        position = lift(index[axis])
+        is_narrow = position.dtype == "int32" and dims.certain(shape[axis] < 2**31)
+        unsigned = position.astype("uint32") if is_narrow else position.astype("int64").astype("uint64")
+        test = unsigned < lift(shape[axis], unsigned.dtype)
         result = test if result.literal else result & test
     return result
 

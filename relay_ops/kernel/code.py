@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from opsetc.dtypes import Array, storage_type
 from opsetc.graph import Dim, Value, dims
@@ -61,7 +61,7 @@ class Variable(Expr):
 
 class Code:
     def __init__(self, dialect: Dialect | None = None) -> None:
-        self.dialect = dialect or Dialect()
+        self.dialect: Dialect = dialect or Dialect()
         self.kernels: list[Kernel] = []
         self._storages: dict[Any, Storage] = {}  # by TIR buffer
         self._operands: dict[Value, Tensor] = {}
@@ -76,7 +76,7 @@ class Code:
     def writing(cls, *arguments: Any) -> Iterator[Self]:
         code = cls(*arguments)
         with (
-            setting(_current, code),
+            setting(_current, cast(Code, code)),
             setting(dialect, code.dialect),
             setting(atom_binder, code._bind_atom),
             setting(slot_maker, code._slot),

@@ -32,7 +32,7 @@ def attention(site: GpuSite) -> None:
 
     def score(line: Expr, key: Expr) -> Expr:
         head, row = code.indices(line, [heads, rows])
-        total = scores[head, row, key] * site.op.scale
+        total: Expr = scores[head, row, key] * site.op.scale
         for bias in (cpu.head_matrix(x, head, batch) for x in biases):
             total += bias[row if bias.shape[0] != 1 else 0, key if bias.shape[1] != 1 else 0]
         return total

@@ -30,6 +30,7 @@ class GpuCode(Code):
     def __init__(self, gpu: Gpu, is_narrow: bool) -> None:
         self.gpu, self.index_type = gpu, "int32" if is_narrow else "int64"
         self._block_number, self._thread = (Expr.variable("int32", name=name) for name in ("block", "thread"))
+        self._flags: Tensor | None
         self._offsets: dict[Storage, Expr] = {}
         self._scratch_sizes: dict[Storage, Dim] = {}  # for one thread
         super().__init__(CDialect(f"u{self.index_type}"))
@@ -193,7 +194,7 @@ class GpuCode(Code):
     def _start_kernel(self) -> None:
         super()._start_kernel()
         self._threads = 1
-        self._flags: Tensor | None = None
+        self._flags = None
 
     def _assemble(self, body: Any, tasks: Dim) -> Kernel:
         for variable, tag, extent in (

@@ -7,6 +7,7 @@ from functools import cache
 
 from opsetc.graph import Value, dims
 from opsetc.relay_ops.kernel import Expr, broadcast_index
+from opsetc.relay_ops.movement import is_inside
 from opsetc.schedules import injective as cpu
 from opsetc.schedules import transposition as cpu_transposition
 from opsetc.schedules.costs import typical
@@ -42,8 +43,8 @@ def injective(site: GpuSite) -> None:
     shape, views = cpu.merged_operands(site)
     is_plain = bool(shape) and all(view.shape[-1] in (1, shape[-1]) for view in views.values())
     count = run_length(shape[-1]) if is_plain else 1
-    for index in code.each(*shape[:-1], *(size // count for size in shape[-1:])):
-        first = [*index[:-1], *(i * count for i in index[-1:])]
+    for run in code.each(*shape[:-1], *(size // count for size in shape[-1:])):
+        first = [*run[:-1], *(i * count for i in run[-1:])]
 
         @cache
         def run_of(x: Value) -> list[Expr]:
@@ -70,16 +71,8 @@ def concat(site: GpuSite) -> None:
             before, position, after = index[:axis], index[axis] + start, index[axis + 1 :]
             for part, own in zip(batch, starts[first:]):
                 if part.size != 0:
-                    with site.code.when(_is_within(position - own, part.shape[axis])):
+                    with site.code.when(is_inside([position - own], [part.shape[axis]])):
                         out[[*before, position, *after]] = part[[*before, position - own, *after]]
-
-
-def _is_within(position: Expr | dims.Dim, size: dims.Dim) -> Expr | dims.Dim:
-    return (
-        (position >= 0) & (position < size)
-        if isinstance(position, Expr)
-        else dims.all_of(position >= 0, position < size)
-    )
 
 
 @instead_of(cpu_transposition.transposition)
@@ -93,10 +86,10 @@ def transposition(site: GpuSite) -> None:
         line, lane = code.indices(code.thread, [threads // SIDE, SIDE])
         for step in range(0, SIDE, threads // SIDE):
             row, column = i * SIDE + lane, j * SIDE + line + step
-            with code.when((row < rows) & (column < columns)):
+            with code.when(is_inside([row, column], [rows, columns])):
                 square[lane, line + step] = source[[*outer, row, column]]
         code.barrier()
         for step in range(0, SIDE, threads // SIDE):
             row, column = i * SIDE + line + step, j * SIDE + lane
-            with code.when((row < rows) & (column < columns)):
+            with code.when(is_inside([row, column], [rows, columns])):
                 target[[*outer, row, column]] = square[line + step, lane]

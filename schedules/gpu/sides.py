@@ -8,7 +8,7 @@ import numpy as np
 
 from opsetc.dtypes import Array
 from opsetc.graph import Dim, dims
-from opsetc.relay_ops.kernel import Expr, Tensor, lift, minimum
+from opsetc.relay_ops.kernel import Expr, Tensor, minimum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.relay_ops.movement import is_inside
 from opsetc.relay_ops.windows import Window
@@ -84,11 +84,11 @@ def window_side(
             for i in range(0, QUAD, count):
                 *taps, channel = code.indices(k + i, depths)
                 reach = [tap * axis.dilation for tap, axis in zip(taps, axes)]
-                inside = lift(is_inside([a + b for a, b in zip(corner, reach)], sources[0].shape[1:], padded), "bool")
+                inside = is_inside([a + b for a, b in zip(corner, reach)], sources[0].shape[1:], padded)
                 first: Dim = 0
                 for source, start in zip(sources, starts):
                     own = channel - first
-                    is_own = lift(is_inside([own], source.shape[-1:], [0] * (len(sources) > 1)), "bool")
+                    is_own = is_inside([own], source.shape[-1:], [0] * (len(sources) > 1))
                     with code.when((k + i < dims.product(depths)) & inside & is_own):
                         code.move(cells, i, source, start + source.offset([0, *reach, own]), count)
                     first += source.shape[-1]

@@ -13,6 +13,7 @@ from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.dialect import HostOnly
 from opsetc.schedules.options import Options
 from opsetc.schedules.site import Group, Schedule, Site
+from opsetc.targets import Gpu
 
 MOST_ARGUMENTS = 128  # every OpenCL device takes 1024 bytes of them
 
@@ -31,6 +32,11 @@ class GpuSite(Site):
 
         finished = [self._finish(result, lambda x: run_of(x)[i]) for i, result in enumerate(results)]
         self.code.write(self.outputs[0], self._output_offset(row, column), finished)
+
+
+def gpu_of(options: Options) -> Gpu:
+    assert options.gpu
+    return options.gpu
 
 
 def run_length(row: Dim) -> int:
@@ -54,10 +60,9 @@ def instead_of(cpu_template: Callable[[Site], None]) -> Callable[[GpuTemplate], 
 
 def write_for_gpu(group: Group, schedule: Schedule, options: Options) -> GpuSite | None:
     """The site with its kernels written, or None if the group is to run on the host."""
-    assert options.gpu
 
     def write(is_narrow: bool) -> GpuSite:
-        with GpuCode.writing(options.gpu, is_narrow) as code:
+        with GpuCode.writing(gpu_of(options), is_narrow) as code:
             site = GpuSite(group, code, options)
             _templates[schedule.write](site)
         if any(len(kernel.function.params) > MOST_ARGUMENTS for kernel in code.kernels):

@@ -23,7 +23,7 @@ from opsetc.schedules import sliding as cpu
 from opsetc.schedules.choices import Template, choose
 from opsetc.schedules.gpu.code import QUAD
 from opsetc.schedules.gpu.gemm import LAUNCH_CYCLES, MEMORY_LATENCY
-from opsetc.schedules.gpu.site import GpuSite, instead_of, run_length
+from opsetc.schedules.gpu.site import GpuSite, gpu_of, instead_of, run_length
 from opsetc.schedules.layer import Layer
 from opsetc.schedules.options import Options
 from opsetc.schedules.products import convolution_product
@@ -43,17 +43,15 @@ class Sliding(Template[Layer]):
         return itertools.starmap(cls, itertools.product((1, 2, 4, 7, 8), (1, QUAD), (64, 128, 256)))
 
     def fits(self, layer: Layer, options: Options) -> bool:
-        assert options.gpu
-        is_block = self.threads % 32 == 0 and self.threads <= options.gpu.most_threads
+        is_block = self.threads % 32 == 0 and self.threads <= gpu_of(options).most_threads
         return is_block and self.run <= 16 and self.lanes in (1, run_length(layer.groups))
 
     def cycles(self, layer: Layer, options: Options) -> float:
-        assert options.gpu
         axis, lines = layer.axes[-1], layer.taps // layer.axes[-1].kernel
         loads = lines * (min(self.run * axis.kernel, (self.run - 1) * axis.stride + axis.span) + axis.kernel)
         instructions = 30 + (3 + self.lanes) * loads + self.run * self.lanes * (layer.taps + 4)
         threads = layer.rows // layer.sizes[-1] * -(-layer.sizes[-1] // self.run) * layer.groups // self.lanes
-        warps = -(-threads // (self.threads * options.gpu.cores)) * self.threads / 128
+        warps = -(-threads // (self.threads * gpu_of(options).cores)) * self.threads / 128
         return LAUNCH_CYCLES + 2 * MEMORY_LATENCY + instructions * (max(warps, 1) + 2)
 
 
@@ -96,7 +94,7 @@ def sliding(site: GpuSite) -> None:
                 pixel = [*position, axis.source(start, code.narrow(first)) + distance]
                 # Selecting a neutral element, not branching round the sum, lets all the loads start at once.
                 cells = code.holding([zero_point if weights else identity(kind, x.dtype)] * lanes, x.dtype)
-                with code.when(lift(is_inside(pixel, x.shape[1:], range(len(pixel))), "bool")):
+                with code.when(is_inside(pixel, x.shape[1:], range(len(pixel)))):
                     code.move(cells, 0, x, x.offset([image, *pixel, channel]), lanes)
                 for (i, tap), lane in itertools.product(users, range(lanes)):
                     term = cells[lane].astype(result.dtype)

@@ -126,4 +126,4 @@ def split_weights(matrix: Array) -> Array:
     with np.errstate(invalid="ignore"):
         low = to_bf16(matrix - high.view("float32"))
     words = [(part[..., ::2, :] >> 16) | part[..., 1::2, :] for part in (high, low)]
-    return np.stack(words, -2).reshape(matrix.shape).view("float32")
+    return np.asarray(np.stack(words, -2).reshape(matrix.shape).view("float32"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -89,7 +90,10 @@ def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path) -> list[Pat
 
     def write(first: int) -> Path:
         path = folder / f"{items[first][0]}.o"
-        generate_code(dict(items[first : first + KERNELS_A_MODULE]), cpu).write_to_file(str(path))
+        module = generate_code(dict(items[first : first + KERNELS_A_MODULE]), cpu)
+        with open(os.memfd_create("object"), "rb") as memory:  # LLVM ends the process if it meets a full disk
+            module.write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+            path.write_bytes(memory.read())
         return path
 
     with ThreadPoolExecutor(usable_cores()) as pool:

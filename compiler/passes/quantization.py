@@ -131,14 +131,11 @@ def _divided(value: Value, scale: float, depth: int = 4) -> Value | None:
     return None
 
 
-def _follows_integer_layer(value: Value, depth: int = 7) -> bool:
+def _integer_layers_behind(value: Value, depth: int = 7) -> list[Value]:
     if isinstance(value.op, IntegerConv):
-        return True
-    return (
-        bool(depth)
-        and isinstance(value.op, Elementwise)
-        and any(_follows_integer_layer(x, depth - 1) for x in value.inputs)
-    )
+        return [value]
+    operands = value.inputs if depth and isinstance(value.op, Elementwise) else ()
+    return [layer for x in operands for layer in _integer_layers_behind(x, depth - 1)]
 
 
 @quantization.rule(Quantize)
@@ -146,20 +143,33 @@ def fold_output_scale(node: Node) -> Value | None:
     """After an integer layer, as in the runtimes, one multiplier stands for the scales of input, weights and output."""
     x, scale, zero_point = node.inputs
     number = scalar_of(scale)
-    if number is None or number == 1 or not 0 < number < np.inf or not _follows_integer_layer(x):
+    if number is None or number == 1 or not 0 < number < np.inf or not _integer_layers_behind(x):
         return None
     steps = _divided(x, float(number))
     return node.op(steps, constant(np.ones(scale.shape), x.dtype), zero_point) if steps else None
 
 
-@rounding.rule(Dequantize)
+def _is_round_trip(value: Value) -> bool:
+    """Whether a layer's result is quantised only to be dequantised at once, as before a residual sum."""
+    if not (isinstance(value.op, Dequantize) and isinstance((integers := value.inputs[0]).op, Quantize)):
+        return False
+    divisor, offset, zero_point = map(scalar_of, (*integers.inputs[1:], value.inputs[2]))
+    is_plain = divisor == 1 and offset is not None and offset == zero_point
+    return bool(is_plain and has_one_reader(integers) and _integer_layers_behind(integers))
+
+
+def _is_rounded_in_floats(value: Value) -> bool:
+    return isinstance(value.op, Multiply) and isinstance(value.inputs[0].op, Round)
+
+
+@rounding.rule(Elementwise)
 def round_without_leaving_floats(node: Node) -> Value | None:
-    """A tensor that is quantised only to be dequantised at once, as before a residual sum."""
-    integers, scale, zero_point = node.inputs
-    if not (isinstance(integers.op, Quantize) and has_one_reader(integers) and _follows_integer_layer(integers)):
+    """Where two layers meet, the first one's kernel takes this node. The other's result goes to memory, as bytes."""
+    trips = filter(_is_round_trip, node.inputs)
+    trip = min(trips, key=lambda x: min(y.serial for y in _integer_layers_behind(x.inputs[0])), default=None)
+    if trip is None or any(map(_is_rounded_in_floats, node.inputs)):
         return None
-    steps, divisor, offset = integers.inputs
-    if scalar_of(divisor) != 1 or scalar_of(offset) is None or scalar_of(offset) != scalar_of(zero_point):
-        return None
-    low, high = (end - int(scalar_of(offset)) for end in value_range(integers.dtype))
-    return Round()(Clamp(low, high)(steps)) * scale
+    integers, scale, zero_point = trip.inputs
+    low, high = (end - int(scalar_of(zero_point)) for end in value_range(integers.dtype))
+    rounded = Round()(Clamp(low, high)(integers.inputs[0])) * scale
+    return node.op(*(rounded if x is trip else x for x in node.inputs))

@@ -6,10 +6,12 @@ g++ compiles the very source that NVRTC is given. As a plugin, this serves any f
 """
 
 import ctypes
+import gc
 import hashlib
 import os
 import platform
 import re
+import shutil
 import subprocess
 import tempfile
 from collections import Counter
@@ -53,6 +55,7 @@ class StandIn:
 
     def resources(self):
         """How many handles, allocations and holds on the context there are."""
+        gc.collect()
         return self.cuda.stand_in_resources()
 
     def fail(self, symbol="", after=0, code=0):
@@ -61,6 +64,19 @@ class StandIn:
 
     def become(self, capability=90, driver_version=13000):
         self.cuda.stand_in_become(capability, driver_version)
+
+    @contextmanager
+    def context(self):
+        """For a test's own calls of the driver."""
+        handle = ctypes.c_void_p()
+        self.cuda.cuInit(0)
+        self.cuda.cuDevicePrimaryCtxRetain(ctypes.byref(handle), 0)
+        self.cuda.cuCtxPushCurrent_v2(handle)
+        try:
+            yield
+        finally:
+            self.cuda.cuCtxPopCurrent_v2(ctypes.byref(handle))
+            self.cuda.cuDevicePrimaryCtxRelease_v2(0)
 
     def compile(self, source, gpu):
         compiled = compile_cuda(source, gpu)
@@ -91,19 +107,21 @@ def _the_stand_in():
 @contextmanager
 def standing_in():
     """Libraries that are compiled in this block run on the stand-in, here and in child processes."""
-    driver = _the_stand_in()
-    driver.fail()
-    driver.become()
-    driver.calls()
-    driver.compiled.clear()
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    stand_in = _the_stand_in()
+    stand_in.fail()
+    stand_in.become()
+    stand_in.calls()
+    stand_in.compiled.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpu_kernels, "compile_cuda", driver.compile)
+        patch.setattr(gpu_kernels, "compile_cuda", stand_in.compile)
         patch.setattr(library_cache, "key_of", lambda *arguments: None)  # they would not run on a later stand-in
-        patch.setenv("LD_LIBRARY_PATH", str(driver.folder), prepend=os.pathsep)
+        patch.setenv("LD_LIBRARY_PATH", str(stand_in.folder), prepend=os.pathsep)
         try:
-            yield driver
+            yield stand_in
         finally:
-            assert not (found := driver.violations()), "\n".join(found)
+            assert not (found := stand_in.violations()), "\n".join(found)
 
 
 @pytest.fixture(autouse=True)

@@ -178,7 +178,7 @@ class Module:
                 else type(array) is CudaArray and array.is_writable
             ):
                 raise InputError(
-                    f"output {name!r} must be a writable NumPy array, or for a CUDA library a writable tensor on the GPU"
+                    f"output {name!r} must be a writable NumPy array, or a writable GPU tensor for a CUDA library"
                 )
         return [info.accept(arrays[info.name], "output") if info.name in out else None for info in self.outputs]
 

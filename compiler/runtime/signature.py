@@ -57,7 +57,7 @@ class TensorInfo:
         if array.dtype != self.dtype:
             raise InputError(f"{role} {self.name!r} must be {self.dtype}, but is {array.dtype}")
         if array.shape != self.shape and not (
-            array.ndim == len(self.shape)
+            len(array.shape) == len(self.shape)
             and all(a == b or not isinstance(a, int) for a, b in zip(self.shape, array.shape))
         ):
             raise InputError(f"{role} {self.name!r} must have the shape {self.shape}, but has {array.shape}")

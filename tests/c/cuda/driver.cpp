@@ -207,7 +207,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   size_t entry = ptx.find(".entry " + string(name) + "("), end = ptx.find(')', entry);
   REQUIRE(entry != string::npos);
   auto host = (const HostKernel *)dlsym(module->host, ("host_" + string(name)).c_str());
-  *function = &module->functions.emplace_back(name, host, std::vector<int>(), number_after(ptx, ".maxntid ", end), module);
+  int most_threads = ptx.find(".maxntid ", end) < ptx.find('{', end) ? number_after(ptx, ".maxntid ", end) : blocks::MOST_THREADS;
+  *function = &module->functions.emplace_back(name, host, std::vector<int>(), most_threads, module);
   for (size_t at = entry; (at = ptx.find(".param .", at + 1)) < end;) (*function)->sizes.push_back(atoi(&ptx[at + strlen(".param .u")]) / 8);
   return CUDA_SUCCESS;
 }

@@ -1,0 +1,143 @@
+"""Pack libraries into a folder that checks, tunes and times them on a GPU machine with only NumPy and PyTorch.
+
+    python benchmarks/make_models.py zoo
+    python benchmarks/gpu.py job zoo/unet.onnx zoo/ocr_rec.onnx --cases CASES --tune 12
+    python job/run.py    # on the machine with the GPU; writes results.tar.gz
+
+To time the tuned libraries, bring that file back and prepare another folder with `--results results.tar.gz`.
+Each model has one input of images, with an .npz of it beside the model.
+"""
+
+import argparse
+import itertools
+import pickle
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import runners
+from compare import CONTRACT, errors
+from gpu_run import batch_of
+
+import opsetc
+from opsetc.testing import assert_close, contract_bound
+
+LARGEST_KEPT = 4096  # elements of a constant that PyTorch always gets, since it may be a shape or a variance
+
+
+def prepare_case(path, folder, target):
+    with np.load(path.with_suffix(".npz")) as arrays:
+        inputs, want = (
+            [arrays[f"{end}{i}"] for i in range(sum(x.startswith(end) for x in arrays))] for end in ("in", "out")
+        )
+    interpreted = list(opsetc.interpret(path, inputs).values())
+    try:
+        assert_close(interpreted, want)
+    except AssertionError:
+        print(f"{path.stem}: its outputs are not the interpreter's, which will be expected instead")
+        want = interpreted
+    opsetc.compile(path, target).save(folder / f"{path.stem}.so")
+    (folder / f"{path.stem}.h").unlink()
+    (folder / f"{path.stem}.pickle").write_bytes(pickle.dumps((inputs, want)))
+
+
+def with_shape(path, shape):
+    model = onnx.load(path)
+    for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
+        dim.dim_value = size
+    for output in model.graph.output:
+        output.type.tensor_type.shape.dim[0].dim_value = shape[0]
+    del model.graph.value_info[:]
+    return model
+
+
+def for_torch(graph, keeps_weights):
+    """The graph in plain Python and NumPy."""
+    tensors, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
+    for node in graph.node:
+        attributes = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
+        if node.op_type == "Constant":
+            tensors[node.output[0]] = attributes["value"]
+        else:
+            nodes.append((node.op_type, list(node.input), node.output[0], attributes))
+    arrays = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
+    constants = {
+        name: x if keeps_weights or x.size <= LARGEST_KEPT else (x.shape, float(x.std())) for name, x in arrays.items()
+    }
+    outputs = [x.name for x in graph.output]
+    return {"nodes": nodes, "constants": constants, "input": graph.input[0].name, "outputs": outputs}
+
+
+def prepare_model(path, folder, arguments):
+    ((name, image),) = np.load(path.with_suffix(".npz")).items()
+    pair = np.concatenate([image, image[..., ::-1]])  # two images, so that mixing up a batch shows
+    with tempfile.TemporaryDirectory() as scratch:
+        onnx.save(with_shape(path, pair.shape), copy := Path(scratch, "pair.onnx"))
+        want, other = (peer(copy, {name: pair}, 1)() for peer in (runners.onnx_runtime, runners.openvino))
+    bounds = {
+        precision: [
+            max(contract_bound(x, precision), CONTRACT[precision][1] * spread)
+            for x, spread in zip(want, errors(other, want))
+        ]
+        for precision in arguments.precisions
+    }
+    network = for_torch(onnx.load(path).graph, not arguments.light)
+    about = {"image": image, "want": want, "bounds": bounds, "network": network, "has_weights": not arguments.light}
+    (folder / "model.pickle").write_bytes(pickle.dumps(about))
+    records = arguments.records if arguments.records.exists() else None
+    for batch, precision in itertools.product(arguments.batches, arguments.precisions):
+        images, stem = batch_of(pair, batch), f"{batch}_{precision}"
+        model, options = with_shape(path, images.shape), {"target": arguments.target, "precision": precision}
+        opsetc.compile(model, records=records, name="net", **options).save(folder / f"{stem}.so")
+        if arguments.tune:
+            limits = {"candidates": arguments.tune, "megabytes": arguments.megabytes}
+            export = opsetc.export_tuning(model, folder / stem, records=arguments.records, **limits, **options)
+            print(export.summary.splitlines()[0])
+
+
+def import_results(path, records):
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(path) as archive:
+        archive.extractall(scratch, filter="data")
+        for folder in sorted(Path(scratch).glob("tuning/*")):
+            print(opsetc.import_tuning(folder, records).summary)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a new folder")
+    parser.add_argument("models", type=Path, nargs="*")
+    parser.add_argument(
+        "--cases", type=Path, help="a folder of .xml models, each with an .npz of in0, ... and out0, ..."
+    )
+    parser.add_argument("--target", default="cuda-sm_90")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--precisions", nargs="+", choices=["f32", "fast"], default=["f32", "fast"])
+    parser.add_argument("--tune", type=int, default=0, metavar="CANDIDATES", help="export so many for each library")
+    parser.add_argument("--megabytes", type=float, default=1000, help="the most that each export may take")
+    parser.add_argument("--results", type=Path, help="an earlier run's results, to add to the records first")
+    parser.add_argument("--records", type=Path, default=Path("gpu.jsonl"), help="used if it exists")
+    parser.add_argument("--light", action="store_true", help="to save room, time PyTorch on made-up weights")
+    arguments = parser.parse_args()
+
+    folder, here = arguments.folder, Path(__file__).parent
+    folder.mkdir(parents=True)
+    if arguments.results:
+        import_results(arguments.results, arguments.records)
+    shutil.copytree(Path(opsetc.__file__).parent, folder / "opsetc", ignore=shutil.ignore_patterns("__pycache__"))
+    for source, name in (("gpu_run.py", "run.py"), ("torch_network.py", ""), ("tables.py", "")):
+        shutil.copy(here / source, folder / name)
+    for path in sorted(arguments.cases.glob("*.xml")) if arguments.cases else ():
+        (folder / "cases").mkdir(exist_ok=True)
+        prepare_case(path, folder / "cases", arguments.target)
+    for path in arguments.models:
+        (own := folder / "models" / path.stem).mkdir(parents=True)
+        prepare_model(path, own, arguments)
+    size = sum(x.stat().st_size for x in folder.rglob("*") if x.is_file())
+    print(f"{folder} takes {size / 2**20:.1f} MiB; copy it to the GPU's machine, and run its run.py")
+
+
+if __name__ == "__main__":
+    main()

@@ -79,7 +79,7 @@ def measure_model(path, device, seconds):
     about, module = pickle.loads(path.with_name("model.pickle").read_bytes()), opsetc.load(path)
     batch, precision = module.inputs[0].shape[0], module.description["precision"]
     images = batch_of(np.concatenate([about["image"], about["image"][..., ::-1]]), batch)
-    x, want = torch.from_numpy(images).to(device), [batch_of(y, batch) for y in about["want"]]
+    x, want = torch.from_numpy(images).contiguous().to(device), [batch_of(y, batch) for y in about["want"]]
     out = [torch.zeros(y.shape, device=device) for y in want]
 
     def error_of(outputs, bounds):

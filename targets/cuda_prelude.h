@@ -48,6 +48,5 @@ OPSETC_INLINE void opsetc_mma(float *sums, float a0, float a1, float a2, float a
 #define opsetc_bits_of_float64(x) ((uint64_t)__double_as_longlong(x))
 #define opsetc_float64_of_bits(x) __longlong_as_double((int64_t)(x))
 
-OPSETC_INLINE void opsetc_move_quad(float *to, const float *from) { *(float4 *)to = *(const float4 *)from; }
-OPSETC_INLINE void opsetc_move_quad(int *to, const int *from) { *(int4 *)to = *(const int4 *)from; }
-OPSETC_INLINE void opsetc_move_quad(uint *to, const uint *from) { *(uint4 *)to = *(const uint4 *)from; }
+/* NVRTC would split a float4 and join it again, in a way that changes from one compilation to the next. */
+OPSETC_INLINE void opsetc_move_quad(void *to, const void *from) { *(__int128 *)to = *(const __int128 *)from; }

@@ -23,7 +23,7 @@ def load_nvrtc() -> ctypes.CDLL:
     try:
         folder = distribution("nvidia-cuda-nvrtc").locate_file("nvidia/cu13/lib")
         for path in Path(str(folder)).glob("libnvrtc-builtins.so.*"):  # NVRTC opens it by its bare name
-            ctypes.CDLL(path)
+            ctypes.CDLL(str(path))
         return ctypes.CDLL(f"{folder}/libnvrtc.so.13")
     except (PackageNotFoundError, OSError):
         raise Error(
@@ -37,6 +37,7 @@ def compile_cuda(source: str, gpu: Gpu) -> CompiledCuda:
         b"--gpu-architecture=sm_%d" % gpu.capability,
         b"--fmad=false",  # kernels say `fma` where they want one
         b"--no-cache",  # which is the driver's: NVRTC would start it, and no forked child could use the GPU
+        b"--device-int128",
         b"--ptxas-options=-v",
         b"-w",
     ]

@@ -24,7 +24,7 @@ from opsetc.relay_ops.reductions import reduce
 from opsetc.relay_ops.softmax import Softmax
 from opsetc.relay_ops.windows import Window
 from opsetc.targets import find_gpu, nvrtc
-from support import assert_close, check, noise
+from support import assert_close, check, model_of, noise
 
 TARGET = "cuda-sm_90"
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 1, 2, 100
@@ -336,6 +336,15 @@ def test_default_kernels_stay_in_registers_and_only_fast_ones_use_tensor_cores(m
     usages = [usage for x in compiled for usage in re.findall(r"\d+ bytes stack frame.*", x.log)]
     assert set(usages) == {"0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"}
     assert any(b"mma.sync" in x.ptx for x in compiled) == (precision == "fast")
+
+
+def test_the_same_source_gives_the_same_code(driver):
+    build, arrays, _ = layer([Window(19, 3, before=1, after=1)] * 2, 8, 64)
+    opsetc.compile(model_of(build, *arrays), TARGET)
+    ((source, first),) = driver.compiled
+    again = [nvrtc.compile_cuda(source, find_gpu(TARGET)) for _ in range(5)]
+    assert {(x.ptx, x.cubin) for x in again} == {(first.ptx, first.cubin)}
+    assert b"ld.shared.v4" in first.ptx
 
 
 # The stand-in itself

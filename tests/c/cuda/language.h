@@ -18,11 +18,6 @@ typedef unsigned long long uint64_t;
 extern "C" __attribute__((visibility("hidden"))) char __start_shared[], __stop_shared[];
 __shared__ __attribute__((used)) char never_empty;
 
-// The sanitizer traps on one that is not aligned, as a GPU does.
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) int4 { int x, y, z, w; };
-struct alignas(16) uint4 { uint x, y, z, w; };
-
 #define OVERLOADS(name) \
   template <class... T> static inline float name(float x, T... rest) { return __builtin_##name##f(x, rest...); } \
   template <class... T> static inline double name(double x, T... rest) { return __builtin_##name(x, rest...); }

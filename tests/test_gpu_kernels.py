@@ -1,9 +1,11 @@
 """The GPU templates, on whatever OpenCL device there is. With --opsetc-target, on that target."""
 
+import io
 import itertools
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +13,11 @@ from layers import check_candidates, layer, windows
 
 import opsetc
 from opsetc import opset13 as ops
+from opsetc.compilation import options_for
 from opsetc.graph import constant
+from opsetc.lowering.memory import Weights
+from opsetc.lowering.program import Program
+from opsetc.passes import optimise
 from opsetc.relay_ops.integer_convolution import convolve_integers
 from opsetc.relay_ops.matmul import BatchMatMul
 from opsetc.relay_ops.movement import concat, transpose
@@ -139,3 +145,18 @@ def test_a_check_that_fails_on_the_gpu_names_its_node_and_spares_the_next_run(gp
     with pytest.raises(opsetc.InputError, match=r"pick.*range"):
         module.run([noise(4), np.array([0, 4])])
     assert_close(*module.run([noise(4), np.array([3, 0])]).values(), noise(4)[[3, 0]])
+
+
+def test_an_embeddings_indices_are_checked_without_waiting_for_the_gpu(gpu):
+    text = """<ir_version: 8, opset_import: ["": 17]>
+    net (float[4, 2] table, int64[300] ids) => (float[300, 2] y) { y = Gather(table, ids) }"""
+    model, table, ids = opsetc.read(onnx.parser.parse_model(text)), noise(4, 2), np.arange(300) % 4
+    program = Program(
+        optimise(model.graph), model.input_names, options_for(gpu, "f32", 1), Weights(io.BytesIO()), Path()
+    )
+    assert "opsetc_gpu_read" not in program.source
+    module = opsetc.compile(model, gpu)
+    for _ in range(3):
+        assert_close(module.run([table, ids])["y"], table[ids])
+        with pytest.raises(opsetc.InputError, match="out of range"):
+            module.run([table, ids + (np.arange(300) == 299)])

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim, Graph, Node, Value, dims, require
-from opsetc.graph.nodes import Assert, Dims, describe, named
+from opsetc.graph.nodes import Assert, Check, Dims, describe, named
 from opsetc.lowering.c_text import Function, byte_count, integer_literal, integer_type, string_literal
 from opsetc.lowering.kernels import Cookbook
 from opsetc.lowering.memory import ALIGNMENT, Arena, Block, Slots, Weights
@@ -126,8 +126,7 @@ class Driver:
                 places = [*map(place_of, node.outputs)]
             for value, place in zip(node.outputs, places):
                 pointers[value] = place.pointer
-                self._learn(plan, value, place)
-                self._check(plan, value)
+                self._note_result(plan, value, place)
             self._give_back(expiring.pop(position, []))
 
         for i, (value, destination) in enumerate(zip(graph.results, destinations)):
@@ -140,6 +139,10 @@ class Driver:
     def _sizes(self, value: Value) -> list[str]:
         return [self.c.dim(dim) for dim in value.shape]
 
+    def _note_result(self, plan: Plan, value: Value, place: Place) -> None:
+        self._learn(plan, value, place)
+        self._check(plan, value)
+
     def _learn(self, plan: Plan, value: Value, place: Place) -> None:
         for atom in plan.symbols[value]:
             assert atom.source
@@ -150,8 +153,7 @@ class Driver:
 
     def _check(self, plan: Plan, value: Value | None) -> None:
         for node, check in plan.checks[value]:
-            where = f"node {node.name!r}" if isinstance(node.op, Assert) else describe(node.name, node.op.name)
-            self._require(self.c.dim(check.condition), f"{where}: {check.message}" if node.name else check.message)
+            self._require(self.c.dim(check.condition), failure_message(node, check))
 
     def _check_shapes(self, values: Sequence[Value], checked: set[Sequence[Dim]]) -> None:
         """With two open axes, having its memory does not show that a shape is sane: one of them may be 0."""
@@ -384,6 +386,11 @@ def _set_aside(size: Dim) -> int:
     """The bytes to take for a buffer when a context is made."""
     most = dims.bounds(size)[1]
     return max(most, 0) if isinstance(size, int) or most <= MOST_SET_ASIDE else 0
+
+
+def failure_message(node: Node, check: Check) -> str:
+    where = f"node {node.name!r}" if isinstance(node.op, Assert) else describe(node.name, node.op.name)
+    return f"{where}: {check.message}" if node.name else check.message
 
 
 def integer_array(elements: Sequence[str]) -> str:

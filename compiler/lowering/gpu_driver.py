@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 from opsetc.dtypes import item_size
-from opsetc.graph import Node, Value
+from opsetc.graph import Node, TensorType, Value
 from opsetc.graph.nodes import describe
 from opsetc.lowering.c_text import integer_type
-from opsetc.lowering.driver import Driver, integer_array
+from opsetc.lowering.driver import Driver, Place, failure_message, integer_array
 from opsetc.lowering.kernels import Cookbook
 from opsetc.lowering.memory import Weights
-from opsetc.lowering.plan import Step
+from opsetc.lowering.plan import Plan, Step
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.relay_ops.kernel.tensor import Storage
+from opsetc.schedules.gpu.code import GpuCode
 
 
 class GpuDriver(Driver):
@@ -24,6 +26,23 @@ class GpuDriver(Driver):
         self.gpu_kernels: dict[Kernel, int] = {}  # by their numbers; `kernels` holds the host's
         self.checks: list[str] = []  # the message for each flag
         self.staging_count = 0
+        self._has_deferred_checks = False
+
+    def _note_result(self, plan: Plan, value: Value, place: Place) -> None:
+        """A verdict, such as that on an embedding's indices, is checked on the GPU: waiting would rule out a graph."""
+        if value not in plan.verdicts or not self.launches:  # in profiles, its time goes to the kernel before
+            super()._note_result(plan, value, place)
+            return
+        ((node, check),) = plan.checks[value]
+        pointers = dict.fromkeys(self._checker.storages, place.pointer)
+        self._queue(self._checker, pointers, [failure_message(node, check)], len(self.launches) - 1)
+        self._has_deferred_checks = True
+
+    @cached_property
+    def _checker(self) -> Kernel:
+        with GpuCode.writing(self._cookbook.options.gpu, True) as code:
+            code.check(code.operand(Value(TensorType([], "bool")))[()], "")
+        return code.kernels[0]
 
     def _read(self, pointer: str, dtype: str, position: int = 0) -> str:
         value, size = self.c.variable("0", integer_type(dtype)), item_size(dtype)
@@ -37,6 +56,9 @@ class GpuDriver(Driver):
 
     def _run(self, step: Step, pointer_of: Callable[[Value], str]) -> None:
         assert step.recipe and step.group
+        if self._has_deferred_checks and hasattr(step.group.anchor.op, "program"):
+            # Computes are safe on any values, but an op's own loops may rely on what has been checked.
+            self.c.line("TRY(opsetc_gpu_read(context, 0, 0, 0));")
         if all(kernel.threads for kernel in step.recipe.kernels):
             super()._run(step, pointer_of)
             return
@@ -63,11 +85,13 @@ class GpuDriver(Driver):
             self.c.line(line)
 
     def _launch(self, kernel: Kernel, pointers: dict[Storage, str], anchor: Node) -> None:
+        messages = [f"{describe(anchor.name, anchor.op.name)}: {message}" for message in kernel.messages]
+        self._queue(kernel, pointers, messages, len(self.launches))
+
+    def _queue(self, kernel: Kernel, pointers: dict[Storage, str], messages: list[str], step: int) -> None:
         flags = f"(opsetc_gpu_flags(context) + {len(self.checks)})"
-        self.checks += [f"{describe(anchor.name, anchor.op.name)}: {message}" for message in kernel.messages]
+        self.checks += messages
         arguments = [f"(int64_t){flags if x.kind == 'flags' else pointers[x]}" for x in kernel.storages]
         arguments += [self.c.dim(atom.dim) for atom in kernel.atoms]
         number, blocks = self.gpu_kernels.setdefault(kernel, len(self.gpu_kernels)), self.c.dim(kernel.tasks)
-        self.c.line(
-            f"opsetc_gpu_launch(context, {len(self.launches)}, {number}, {integer_array(arguments)}, {blocks});"
-        )
+        self.c.line(f"opsetc_gpu_launch(context, {step}, {number}, {integer_array(arguments)}, {blocks});")

@@ -29,6 +29,7 @@ class Plan:
         self.steps: list[Step] = []
         self.symbols: dict[Value, list[Atom]] = defaultdict(list)  # to be read once that value exists
         self.checks: dict[Value | None, list[tuple[Node, Check]]] = defaultdict(list)  # likewise; None for at once
+        self.verdicts: set[Value] = set()  # booleans that the driver needs only for an Assert
         self._needed = {*graph.results, *(sink for sink in graph.sinks if not isinstance(sink.op, Assert))}
         self._parameters = set(graph.parameters)
         self._seen: set[Atom] = set()
@@ -61,13 +62,18 @@ class Plan:
         for node, check in [(x, check) for x in asserts_first for check in x.checks]:
             if check.condition not in placed:
                 placed.add(check.condition)
+                is_new = self._seen.isdisjoint(dims.symbols(check.condition))
                 self._need_dims(check.condition)
                 sources = [atom.source.value for atom in dims.symbols(check.condition) if atom.source]
                 computed = [value for value in sources if value not in self._parameters and value.node]
                 self.checks[max(computed, key=lambda value: value.serial, default=None)].append((node, check))
+                if is_new and isinstance(node.op, Assert) and dims.as_atom(check.condition):
+                    self.verdicts.update(x for x in computed if len(sources) == 1 and (x.dtype, x.size) == ("bool", 1))
 
     def _need_dims(self, *formulas: Dim) -> None:
-        for atom in sorted(dims.symbols(*formulas) - self._seen, key=lambda atom: atom.serial):
+        atoms = dims.symbols(*formulas)
+        self.verdicts.difference_update(atom.source.value for atom in atoms if atom.source)
+        for atom in sorted(atoms - self._seen, key=lambda atom: atom.serial):
             assert atom.source, f"the size {atom.dim} comes from nowhere"
             self._seen.add(atom)
             self._needed.add(atom.source.value)

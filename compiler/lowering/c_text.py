@@ -42,6 +42,10 @@ def integer_literal(number: int) -> str:
     return "INT64_MIN" if number <= -(2**63) else f"{min(number, 2**63 - 1)}"
 
 
+def integer_array(elements: Sequence[str]) -> str:
+    return f"(int64_t[]){{{', '.join(elements) or '0'}}}"
+
+
 def integer_type(dtype: str) -> str:
     return "uint8_t" if dtype == "bool" else f"{dtype}_t"
 

@@ -4,57 +4,34 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from opsetc.dtypes import Array, item_size
+from opsetc.dtypes import item_size
 from opsetc.graph import Dim, Graph, Node, Value, dims, require
-from opsetc.graph.nodes import Assert, Check, Dims, describe, named
-from opsetc.lowering.c_text import Function, byte_count, integer_literal, integer_type, string_literal
+from opsetc.graph.nodes import Assert, Check, describe, named
+from opsetc.lowering.c_text import byte_count, integer_array, string_literal
 from opsetc.lowering.kernels import Cookbook
-from opsetc.lowering.memory import ALIGNMENT, Arena, Block, Slots, Weights
-from opsetc.lowering.plan import Plan, Step
-from opsetc.lowering.traffic import bytes_moved
+from opsetc.lowering.launcher import Launcher, Memory, Place, set_aside
+from opsetc.lowering.memory import Block, Weights
+from opsetc.lowering.plan import Plan
 from opsetc.progress import tracked
 from opsetc.relay_ops.control_flow import CHANGING_PIECE, Branch, Repeat
-from opsetc.relay_ops.kernel.code import Kernel
-from opsetc.relay_ops.kernel.tensor import Storage
 from opsetc.relay_ops.shapes import View
 from opsetc.relay_ops.state import LoadState, StoreState
 
-SMALLEST_SHARE = 2000  # of `Kernel.work`: a thread that gets less costs more to wake than it saves (Zen 5)
-MOST_SET_ASIDE = 64 << 20  # for a buffer whose size is bounded but not fixed, as are those of a detector's boxes
-
-
-@dataclass(frozen=True)
-class Place:
-    """A tensor at run time, as C expressions."""
-
-    pointer: str
-    sizes: Sequence[str]
-
-
 Destination: TypeAlias = Callable[[Sequence[str]], str]  # makes room for a result with these sizes; gives the pointer
-Memory: TypeAlias = Block | int  # in the arena, or a slot
 
 
-class Driver:
-    WEIGHTS, PREPARE_OUTPUT = "weights", "opsetc_output"  # as C
+class Driver(Launcher):
+    PREPARE_OUTPUT = "opsetc_output"  # as C
 
     def __init__(self, cookbook: Cookbook, weights: Weights, label: str = "") -> None:
-        self.c, self.arena, self.slots = Function(), Arena(), Slots()
-        self.kernels: dict[Kernel, str] = {}
-        self.launches: list[dict[str, Any]] = []  # what profiles say about each
-        self.launched: list[Sequence[Kernel]] = []  # by each
+        super().__init__(weights, label)
         self.variables: dict[str, int] = {}
-        self.scratch_bytes = 0
         # What a context sets aside when it is made, so that static loops and variables allocate nothing in a run.
-        self.slot_bytes: dict[int, int] = defaultdict(int)
         self.variable_bytes: dict[str, int] = defaultdict(int)
         self.swapped_slots: set[int] = set()
-        self._cookbook, self._weights, self._label = cookbook, weights, label
-        self._loops = 0  # round the code that is being written
-        self._constants: dict[Value, str] = {}
+        self._cookbook = cookbook
         self._variable_types: dict[str, tuple[int, str]] = {}
 
     def write_model(self, graph: Graph, input_names: Sequence[str]) -> None:
@@ -163,118 +140,6 @@ class Driver:
                 arguments = f"{value.rank}, {integer_array(self._sizes(value))}, {self.c.dim(value.size)}"
                 self.c.line(f"TRY(opsetc_check_shape(context, {arguments}));")
 
-    def _require(self, condition: str, message: str) -> None:
-        self.c.line(f"REQUIRE({condition}, {string_literal(message)});")
-
-    # Memory
-
-    def _take(self, size: Dim) -> tuple[str, Memory]:
-        if isinstance(size, int):
-            block = self.arena.take(size)
-            return f"(arena + {block.offset})", block
-        slot = self.slots.take()
-        self._expect(slot, size)
-        return self._reserve(slot, self.c.dim(size)), slot
-
-    def _expect(self, slot: int, size: Dim) -> None:
-        self.slot_bytes[slot] = max(self.slot_bytes[slot], _set_aside(size))
-
-    def _reserve(self, slot: int, size: str, kept: str = "0") -> str:
-        self.c.line(f"TRY(opsetc_reserve(context, slots + {slot}, {size}, {kept}));")
-        return f"slots[{slot}].data"
-
-    def _give_back(self, memories: Sequence[Memory]) -> None:
-        for memory in memories:
-            self.arena.give_back(memory) if isinstance(memory, Block) else self.slots.give_back(memory)
-
-    def _constant(self, value: Value) -> str:
-        if value not in self._constants:
-            self._constants[value] = f"({self.WEIGHTS} + {self._weights.add(value.array())})"
-        return self._constants[value]
-
-    def _copy(self, destination: str, source: Place, dtype: str) -> None:
-        self.c.line(f"opsetc_copy(context, {destination}, {source.pointer}, {byte_count(source.sizes, dtype)});")
-
-    # Single integers
-
-    def _read(self, pointer: str, dtype: str, position: int = 0) -> str:
-        """An expression for an element of a tensor."""
-        return f"(({integer_type(dtype)} *){pointer})[{position}]"
-
-    def _write(self, pointer: str, dtype: str, value: str, position: int = 0) -> None:
-        self.c.line(f"(({integer_type(dtype)} *){pointer})[{position}] = {value};")
-
-    def _scalar(self, value: Value, pointer: str) -> str:
-        """Like `_read`, which on a GPU must wait, but it spares that if the number is known anyway."""
-        if value.foldable:
-            return integer_literal(int(value.array().item()))
-        return self.c.dim(value.ints()[0]) if isinstance(value.op, Dims) else self._read(pointer, value.dtype)
-
-    # Kernels
-
-    def _compute(self, step: Step, pointer_of: Callable[[Value], str]) -> None:
-        if isinstance(step.node.op, Dims):
-            (value,) = step.node.outputs
-            for i, element in enumerate(value.ints()):
-                self._write(pointer_of(value), value.dtype, self.c.dim(element), i)
-            return
-        assert step.recipe and step.group, f"{step.node} has no schedule"
-        self._run(step, pointer_of)
-        anchor = step.group.anchor
-        names = list(dict.fromkeys(node.name for node in (anchor, *step.group.nodes) if node.name))
-        notes = {key: note for key, note in step.recipe.notes.items() if not callable(note)}
-        notes["bytes"] = bytes_moved(step.group, step.recipe.storages)
-        notes |= {"in_loop": True} if self._loops else {}
-        self.launches.append({"nodes": names, "op": anchor.op.name, "output": str(step.node.outputs[0]), **notes})
-        self.launched.append(step.recipe.kernels)
-
-    def _run(self, step: Step, pointer_of: Callable[[Value], str]) -> None:
-        assert step.recipe and step.group
-        pointers: dict[Storage, str] = {}
-        temporaries = []
-        for storage in step.recipe.storages:
-            if storage.value:
-                pointers[storage] = pointer_of(step.binding[storage.value])
-            elif storage.pack:
-                pointers[storage] = f"({self.WEIGHTS} + {self._weights.add(self._packed(step, storage))})"
-            elif storage.kind == "temporary":
-                pointers[storage], memory = self._take(storage.size * item_size(storage.dtype))
-                temporaries.append(memory)
-        for kernel in step.recipe.kernels:
-            self._launch(kernel, pointers, step.group.anchor)
-        self._give_back(temporaries)
-
-    @staticmethod
-    def _packed(step: Step, storage: Storage) -> Array:
-        assert storage.pack
-        array = storage.pack(*(step.binding[source].array() for source in storage.sources))
-        assert (array.size, array.dtype.name) == (storage.size, storage.dtype), f"{step.node}: wrongly packed"
-        return array
-
-    def _launch(self, kernel: Kernel, pointers: dict[Storage, str], anchor: Node) -> None:
-        arguments = []
-        scratch: Dim = 0
-        for storage in kernel.storages:
-            arguments.append(self.c.dim(scratch) if storage.kind == "scratch" else f"(int64_t){pointers[storage]}")
-            if storage.kind == "scratch":
-                scratch += dims.round_up(storage.size * item_size(storage.dtype), ALIGNMENT)
-        arguments += [self.c.dim(atom.dim) for atom in kernel.atoms]
-        self.scratch_bytes = max(self.scratch_bytes, _set_aside(scratch))
-        if not isinstance(scratch, int):
-            self.c.line(f"TRY(opsetc_reserve_scratch(context, {self.c.dim(scratch)}));")
-        name = self.kernels.setdefault(kernel, f"opsetc_kernel_{len(self.kernels)}{self._label}")
-        share = integer_literal(max(round(SMALLEST_SHARE / max(kernel.work, 1)), 1))
-        tasks = self.c.dim(kernel.tasks)
-        call = (
-            f"opsetc_launch(context, {len(self.launches)}, {name}_tasks, {integer_array(arguments)}, {tasks}, {share})"
-        )
-        if not kernel.messages:
-            self.c.line(f"{call};")
-            return
-        status = self.c.variable(call)
-        for number, message in enumerate(kernel.messages, 1):
-            self._require(f"{status} != {number}", f"{describe(anchor.name, anchor.op.name)}: {message}")
-
     # Subgraphs and state
 
     def _branch(self, node: Node, inputs: Sequence[Place]) -> tuple[list[Place], list[Memory]]:
@@ -359,7 +224,7 @@ class Driver:
         with named(name, "variable"):
             known = self._variable_types.setdefault(name, (value.rank, value.dtype))
             require(known == (value.rank, value.dtype), f"is used as {value}, and with another rank or type")
-        self.variable_bytes[name] = max(self.variable_bytes[name], _set_aside(value.nbytes))
+        self.variable_bytes[name] = max(self.variable_bytes[name], set_aside(value.nbytes))
         return f"(variables + {self.variables.setdefault(name, len(self.variables))})"
 
     def _load_state(self, op: LoadState, value: Value) -> list[Place]:
@@ -382,16 +247,6 @@ class Driver:
         return f"{variable}->next.memory.data"
 
 
-def _set_aside(size: Dim) -> int:
-    """The bytes to take for a buffer when a context is made."""
-    most = dims.bounds(size)[1]
-    return max(most, 0) if isinstance(size, int) or most <= MOST_SET_ASIDE else 0
-
-
 def failure_message(node: Node, check: Check) -> str:
     where = f"node {node.name!r}" if isinstance(node.op, Assert) else describe(node.name, node.op.name)
     return f"{where}: {check.message}" if node.name else check.message
-
-
-def integer_array(elements: Sequence[str]) -> str:
-    return f"(int64_t[]){{{', '.join(elements) or '0'}}}"

@@ -8,9 +8,10 @@ from functools import cached_property
 from opsetc.dtypes import item_size
 from opsetc.graph import Node, TensorType, Value
 from opsetc.graph.nodes import describe
-from opsetc.lowering.c_text import integer_type
-from opsetc.lowering.driver import Driver, Place, failure_message, integer_array
+from opsetc.lowering.c_text import integer_array, integer_type
+from opsetc.lowering.driver import Driver, failure_message
 from opsetc.lowering.kernels import Cookbook
+from opsetc.lowering.launcher import Place
 from opsetc.lowering.memory import Weights
 from opsetc.lowering.plan import Plan, Step
 from opsetc.relay_ops.kernel.code import Kernel

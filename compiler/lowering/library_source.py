@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from opsetc.dtypes import TABLE, short_name
 from opsetc.lowering.c_text import string_literal
-from opsetc.lowering.driver import SMALLEST_SHARE
+from opsetc.lowering.launcher import SMALLEST_SHARE
 from opsetc.lowering.program import Program
 from opsetc.runtime.library_file import DESCRIPTION_SECTION
 from opsetc.runtime.signature import TensorInfo

@@ -159,7 +159,7 @@ class Module:
             return EmulatedContext(self._library, self._threads, self.outputs)
         return Context(self._library, self._threads, self.inputs, self.outputs)
 
-    def _borrowed(self, inputs: Feeds) -> Feeds:
+    def _borrowed(self, inputs: Feeds) -> Any:
         return borrow_all(inputs, [info.name for info in self.inputs], "input")
 
     def _targets(self, out: Feeds) -> list[Any]:

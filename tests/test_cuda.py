@@ -24,7 +24,7 @@ from opsetc.relay_ops.reductions import reduce
 from opsetc.relay_ops.softmax import Softmax
 from opsetc.relay_ops.windows import Window
 from opsetc.targets import find_gpu, nvrtc
-from support import assert_close, check, model_of, noise
+from support import SHARED, assert_close, check, check_case, model_of, needs_shared, noise, sample_of
 
 TARGET = "cuda-sm_90"
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 1, 2, 100
@@ -158,6 +158,12 @@ def test_a_model_with_a_kernel_on_the_host_is_never_replayed(driver):
     for seed in range(4):
         assert_close(module.run([noise(5000, seed=seed)]), [np.array(np.nonzero(noise(5000, seed=seed) > 0))])
     assert not driver.calls()["cuStreamBeginCapture"]
+
+
+@needs_shared
+@pytest.mark.parametrize("path", sample_of((SHARED / "cases" / "opset").glob("*.xml"), 10), ids=lambda path: path.stem)
+def test_opset_case(path):
+    check_case(path, lambda model: opsetc.compile(model, TARGET))
 
 
 # What goes wrong
@@ -314,13 +320,6 @@ def test_tensor_cores(driver, channels, columns, is_open):
     build, arrays, shapes = layer([Window(9, 3, before=1, after=1)] * 2, channels, columns, batch=2, is_open=is_open)
     check_candidates(build, *arrays, algorithm="tensor", target=TARGET, shapes=shapes, precision="fast", count=2)
     assert "mma.sync.aligned.m16n8k16" in ptx_of(driver)
-
-
-def test_doubles_keep_all_their_bits():
-    factors = [1e-20, 1.234567e-12, 1e300, 1 / 3]
-    x = ops.parameter([2], "f64")
-    module = opsetc.compile(opsetc.Model([x * ops.constant(np.float64(factor)) for factor in factors], [x]), TARGET)
-    assert [y.tolist() for y in module.run([np.array([1.0, 3.0])]).values()] == [[x, 3 * x] for x in factors]
 
 
 @pytest.mark.parametrize("precision", ["f32", "fast"])

@@ -46,7 +46,9 @@ class CDialect(Dialect):
     def constant(self, dtype: str, value: Any) -> Any:
         if dtype not in FLOATS:
             return super().constant(dtype, value)
-        if dtype != "float16" and math.isfinite(value) and np.array(f"{value:.6e}", dtype) == value:
+        # OpenCL's printer keeps seven digits, and CUDA's gives a double 15 places after the point.
+        printed = [f"{value:.6e}", *([f"{value:.15f}"] if dtype == "float64" else [])]
+        if dtype != "float16" and math.isfinite(value) and all(np.array(x, dtype) == value for x in printed):
             return tirx.FloatImm(dtype, value)
         bits = f"uint{8 * item_size(dtype)}"
         return self.bitcast(self.constant(bits, np.array(value, dtype).view(bits).item()), bits, dtype, 1)

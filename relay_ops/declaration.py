@@ -57,6 +57,8 @@ class Op(Operation):
     widens_halves: ClassVar[bool] = True
     # For an op that only moves elements, the inputs that it takes them from. Dims then flow through its reference.
     moves: ClassVar[slice | None] = None
+    # Whether a `program` stays in bounds on any values, even those that an earlier node's check is there to refuse.
+    takes_any_values: ClassVar[bool] = False
     expand: Callable[..., Value | Sequence[Value]]
     compute: Callable[..., Expr | Fold]
     program: Callable[..., None]

@@ -64,6 +64,7 @@ class FlatPositions(Op):
 
     wraps: bool = True
     message: str = OUT_OF_RANGE
+    takes_any_values = True
 
     def infer(self, coordinates: Value, sizes: Value) -> TensorType:
         require_type(coordinates, INTEGERS, "the indices")
@@ -74,12 +75,13 @@ class FlatPositions(Op):
         for _, start, count in parallel_spans(code, 1, positions.size, 4096):
             is_valid = code.variable(1, "int32")  # testing it once, after the loop, lets the loop be vectorised
             for i in code.loop(start, start + count):
-                position = lift(0)
+                position, is_inside = lift(0), lift(True, "bool")
                 for axis, size in enumerate(sizes.ints()):
                     index = wrapped(coordinates[i, axis], size) if self.wraps else coordinates[i, axis].astype("int64")
-                    is_valid.set(is_valid & is_below(index, size).astype("int32"))
+                    is_inside = is_inside & is_below(index, size)
                     position = position * size + index
-                positions[i] = position
+                is_valid.set(is_valid & is_inside.astype("int32"))
+                positions[i] = select(is_inside, position, 0)  # a GPU goes on to use it before the failure is seen
             code.check(is_valid != 0, self.message)
 
     def reference(self, coordinates: Array, sizes: Array) -> Any:

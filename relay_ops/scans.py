@@ -26,6 +26,7 @@ class Scan(Op):
     kind: ScanKind
     exclusive: bool = False
     reverse: bool = False
+    takes_any_values = True
 
     def infer(self, x: Value) -> TensorType:
         require_type(x, FLOATS if self.kind == "logsumexp" else NUMBERS)

@@ -61,6 +61,7 @@ class Scatter(Movement):
     reduction: Literal["none", "sum", "sub", "prod", "min", "max", "xor"] = "none"
     keeps_initial: bool = True
     moves = slice(0, 3, 2)
+    takes_any_values = True
 
     def infer(self, x: Value, positions: Value, updates: Value) -> TensorType:
         require_type(positions, INTEGERS, "the indices")

@@ -107,6 +107,7 @@ class Best(Op):
 
     largest: bool
     by_position: bool = False  # the order of the results; otherwise the best comes first
+    takes_any_values = True
 
     def infer(self, x: Value, k: Value) -> tuple[TensorType, TensorType]:
         require_type(x, NUMBERS + BOOLEAN)

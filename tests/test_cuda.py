@@ -121,6 +121,15 @@ def test_a_failed_check_names_its_node_and_spares_the_next_run(library, earlier_
     run_and_check(module)
 
 
+def test_kernels_after_a_failed_check_stay_in_bounds():
+    """They are already queued, and a stray access would spoil the GPU for the whole process."""
+    x, lengths = ops.parameter([2, 5], "f32"), ops.parameter([2], "i64")
+    module = opsetc.compile(opsetc.Model([ops.reverse_sequence(x, lengths, 0, 1)], [x, lengths]), TARGET)
+    with pytest.raises(opsetc.InputError, match="a length is not between 0 and 5"):
+        module.run([noise(2, 5), np.array([1, 100_000])])
+    assert_close(module.run([noise(2, 5), np.array([5, 5])]), [noise(2, 5)[:, ::-1]])
+
+
 def test_profiling_times_each_kernel(library):
     module = opsetc.load(library())
     seconds = module.profile([noise(3, 8), np.zeros((3, 2), "int64")], runs=2)
@@ -320,6 +329,13 @@ def test_tensor_cores(driver, channels, columns, is_open):
     build, arrays, shapes = layer([Window(9, 3, before=1, after=1)] * 2, channels, columns, batch=2, is_open=is_open)
     check_candidates(build, *arrays, algorithm="tensor", target=TARGET, shapes=shapes, precision="fast", count=2)
     assert "mma.sync.aligned.m16n8k16" in ptx_of(driver)
+
+
+def test_doubles_keep_all_their_bits():
+    factors = [1e-20, 1.234567e-12, 1e300, 1 / 3]
+    x = ops.parameter([2], "f64")
+    module = opsetc.compile(opsetc.Model([x * ops.constant(np.float64(factor)) for factor in factors], [x]), TARGET)
+    assert [y.tolist() for y in module.run([np.array([1.0, 3.0])]).values()] == [[x, 3 * x] for x in factors]
 
 
 @pytest.mark.parametrize("precision", ["f32", "fast"])

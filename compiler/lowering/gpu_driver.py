@@ -14,6 +14,7 @@ from opsetc.lowering.kernels import Cookbook
 from opsetc.lowering.launcher import Place
 from opsetc.lowering.memory import Weights
 from opsetc.lowering.plan import Plan, Step
+from opsetc.relay_ops import Op
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.relay_ops.kernel.tensor import Storage
 from opsetc.schedules.gpu.code import GpuCode
@@ -27,7 +28,6 @@ class GpuDriver(Driver):
         self.gpu_kernels: dict[Kernel, int] = {}  # by their numbers; `kernels` holds the host's
         self.checks: list[str] = []  # the message for each flag
         self.staging_count = 0
-        self._has_deferred_checks = False
 
     def _note_result(self, plan: Plan, value: Value, place: Place) -> None:
         """A verdict, such as that on an embedding's indices, is checked on the GPU: waiting would rule out a graph."""
@@ -37,7 +37,6 @@ class GpuDriver(Driver):
         ((node, check),) = plan.checks[value]
         pointers = dict.fromkeys(self._checker.storages, place.pointer)
         self._queue(self._checker, pointers, [failure_message(node, check)], len(self.launches) - 1)
-        self._has_deferred_checks = True
 
     @cached_property
     def _checker(self) -> Kernel:
@@ -57,8 +56,9 @@ class GpuDriver(Driver):
 
     def _run(self, step: Step, pointer_of: Callable[[Value], str]) -> None:
         assert step.recipe and step.group
-        if self._has_deferred_checks and hasattr(step.group.anchor.op, "program"):
-            # Computes are safe on any values, but an op's own loops may rely on what has been checked.
+        op = step.group.anchor.op
+        if self.checks and isinstance(op, Op) and hasattr(op, "program") and not op.takes_any_values:
+            # Kernels go on running after a check has failed, until the host waits and sees it.
             self.c.line("TRY(opsetc_gpu_read(context, 0, 0, 0));")
         if all(kernel.threads for kernel in step.recipe.kernels):
             super()._run(step, pointer_of)

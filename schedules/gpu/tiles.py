@@ -120,7 +120,7 @@ def split_weights(matrix: Array) -> Array:
     def to_bf16(x: Array) -> Array:
         rounded = (x.view("uint32") + 0x8000) & _HIGH_HALF
         is_safe = np.isfinite(x) & np.isfinite(rounded.view("float32"))
-        return np.where(is_safe, rounded, x.view("uint32") & _HIGH_HALF)
+        return np.asarray(np.where(is_safe, rounded, x.view("uint32") & _HIGH_HALF))
 
     high = to_bf16(matrix)
     with np.errstate(invalid="ignore"):

@@ -17,7 +17,8 @@ from opsetc.relay_ops.kernel import Expr, maximum, minimum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.relay_ops.windows import Window, windows_of
 from opsetc.schedules.choices import Template, candidates, choose
-from opsetc.schedules.direct import Direct, DirectKernel
+from opsetc.schedules.direct import Direct
+from opsetc.schedules.direct_kernel import DirectKernel
 from opsetc.schedules.loops import smaller, vectors
 from opsetc.schedules.options import Options
 from opsetc.schedules.products import FEW_CHANNELS, convolution, convolution_product

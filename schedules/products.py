@@ -15,14 +15,14 @@ from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides
 from opsetc.relay_ops.movement import Concat, order_of
 from opsetc.relay_ops.windows import Window, windows_of
 from opsetc.schedules.choices import choose
-from opsetc.schedules.direct import Direct, Matrices, Scaled
+from opsetc.schedules.direct import Direct, Matrices, Overlapped, Scaled
 from opsetc.schedules.layer import Product
 from opsetc.schedules.site import Site, schedule
 from opsetc.schedules.sparse import Sparse
 from opsetc.schedules.strassen import Strassen
 from opsetc.schedules.winograd import Winograd
 
-TEMPLATES = (Direct, Matrices, Scaled, Winograd, Strassen, Sparse)
+TEMPLATES = (Direct, Overlapped, Matrices, Scaled, Winograd, Strassen, Sparse)
 MOST_JOINED = 4  # each input of an absorbed concatenation gets its own copy of the inner loops
 FEW_CHANNELS = 8
 

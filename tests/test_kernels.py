@@ -174,6 +174,27 @@ def test_integer_convolution_is_exact(axes, sizes, dtype, weight_type, target):
     check(lambda x: convolve_integers(x, constant(weights), axes, 7), x.astype(dtype), target=target)
 
 
+@pytest.mark.skipif(HOST.registers < 32, reason="needs AVX-512")
+@settings(max_examples=12)
+@given(
+    windows(ranks=(2,), kernels=(1, 3)),
+    st.sampled_from([(40, 70, 1), (64, 16, 2)]),
+    st.sampled_from([0, 9]),
+    st.integers(0, 99),
+)
+def test_integer_tiles_that_skip_padding_or_overlap_their_epilogues(axes, sizes, zero_point, seed):
+    (channels, columns, groups), rng = sizes, np.random.default_rng(seed)
+    x = rng.integers(0, 256, (30, *(axis.size for axis in axes), groups * channels), "uint8")
+    weights = rng.integers(-128, 128, (groups, columns, channels, *(axis.kernel for axis in axes)), "int8")
+    residual = noise(30, *(axis.count for axis in axes), groups * columns, dtype="int32")
+
+    def build(x, residual):
+        return convolve_integers(x, constant(weights), axes, zero_point) + residual
+
+    for algorithm in ("direct", "overlapped"):
+        check_candidates(build, x, residual, algorithm=algorithm, seed=seed)
+
+
 @given(
     windows(kernels=(1, 2, 3, 13)),
     st.sampled_from([1, 19, 64]),

@@ -1,0 +1,227 @@
+"""The loops of a direct product: blocks of register tiles, their taps, and their epilogues."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, TypeAlias, cast
+
+import numpy as np
+
+from opsetc.dtypes import item_size
+from opsetc.graph import Dim, dims
+from opsetc.relay_ops.kernel import Tensor, lift, select, unravel
+from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
+from opsetc.relay_ops.movement import is_inside
+from opsetc.schedules.layer import Layer, Product
+from opsetc.schedules.loops import smaller, tile_rows, vectors
+from opsetc.schedules.microkernel import (
+    CACHE_LINE,
+    MatrixTile,
+    Prefetcher,
+    RegisterTile,
+    panels,
+    prefetcher,
+)
+from opsetc.targets import Cpu
+
+if TYPE_CHECKING:
+    from opsetc.schedules.direct import Direct
+
+CHEAP_EPILOGUE = 12  # up to this cost it is unrolled over the register tile; a dearer one loops over the tile's rows
+
+RowsOf: TypeAlias = Callable[[Int], Callable[[Int], Int]]  # (tile)(row of the tile): the row of the product
+
+
+def line_length(layer: Layer) -> int:
+    """How many rows in a run lie a constant distance apart, or 0 if each needs a pointer of its own."""
+    if layer.is_padded or layer.is_open:
+        return 0
+    return layer.sizes[-1]
+
+
+def uses_lines(layer: Layer, rows: int, cpu: Cpu) -> bool:
+    """Whether tiles keep within lines. Where that wastes little, it saves working out a pointer for each row."""
+    line = line_length(layer)
+    return line >= rows and (rows > cpu.row_pointers or -line % rows <= line * min(4 / layer.depth, 0.2))
+
+
+class DirectKernel:
+    def __init__(self, product: Product, choice: Direct) -> None:
+        self.product, self.choice, self.code, self.cpu = product, choice, product.site.code, product.site.cpu
+        self.width = choice.vectors * self.cpu.lanes
+        self.panel_count = dims.ceildiv(product.columns, self.width)
+        self.operands = operands = choice.operands(product, self.width)
+        self.chunks = int(operands.weights.shape[2])
+        self.is_linear = uses_lines(product.layer, choice.rows, self.cpu)
+        dtype = "float32" if operands.is_scaled else operands.arithmetic.sums
+        self.partial = self.code.scratch([choice.tiles if self.chunks > 1 else 1, choice.rows, self.width], dtype)
+
+    def block(self, group: Int, tiles: Int, rows_of: RowsOf, first: Int, end: Int) -> None:
+        """Take `tiles` tiles through the panels from `first` up to `end`."""
+        sharers = tiles if self.product.layer.is_open else self.choice.tiles
+        self._share = self.code.index((sharers + (self.operands.weights.shape[-1] - 1)) // sharers)
+        for panel, columns in panels(self.code, first, end, self.product.columns, self.width):
+            for chunk, tile in self.code.grid(self.chunks, tiles):
+                self._tile(group, rows_of, tile, panel, columns, chunk)
+            if self.choice.overlaps:
+                row_of = rows_of(tiles - 1)
+                for row in self.code.loop(self.choice.rows):
+                    self._store_row(self.partial.at(0), group, row_of, panel, columns, row)
+
+    def rows(self, first: Int, count: Int, line: int) -> None:
+        """All columns of `count` rows from `first` on. Both are multiples of `line`, which is at least a tile."""
+        code, height = self.code, self.choice.rows
+        first, count = code.index(first), code.index(count)
+        length = line if self.is_linear and len(self.product.axes) > 1 else count
+        for number in code.loop(count // line if length is line else 1):
+            start = code.index(first + number * length)
+            tiles = code.index((length + (height - 1)) // height)
+            # Small weights stay in the L1 cache, and then going along the rows keeps the stores in order.
+            step = 2 if 4 * self.product.layer.depth * self.product.layer.columns <= self.cpu.l1_bytes else tiles
+            for block in code.loop((tiles + 1) // 2 if step is not tiles else 1):
+
+                def rows_of(tile: Int) -> Callable[[Int], Int]:
+                    return tile_rows(code, block * step + tile, height, start, start + length, is_tall=True)  # noqa: B023
+
+                self.block(0, code.index(smaller(tiles - block * step, step)), rows_of, 0, self.panel_count)
+
+    def _tile(self, group: Int, rows_of: RowsOf, number: Int, panel: Int, columns: Int, chunk: Int) -> None:
+        code, site, operands, lanes = self.code, self.product.site, self.operands, self.cpu.lanes
+        row_of = rows_of(number)
+        tile = (MatrixTile if operands.arithmetic.is_matrix else RegisterTile)(
+            code, self.cpu, self.choice.rows, columns if isinstance(columns, int) else self.width, operands.arithmetic
+        )
+        partial = self.partial.at(number if self.chunks > 1 else 0)
+        is_last = lift(chunk == self.chunks - 1)
+        with code.when(is_last):
+            line = CACHE_LINE // item_size(site.outputs[0].dtype)
+            for row, i in code.grid(tile.rows, -(-len(tile.starts) * lanes // line), unroll=True):
+                site.prefetch_for_store(*self.product.position(group, row_of(row), panel * self.width + i * line))
+
+        start = operands.start
+        if operands.is_scaled:
+            with code.when(chunk == 0):
+                for cell in tile.cells():
+                    partial[cell] = lift(0.0).broadcast(lanes)
+        else:
+            with code.when(chunk == 0):
+                tile.fill((lambda row, column: start.vector([group, panel, column], lanes)) if start else None)
+            with code.otherwise():
+                tile.fill(lambda *cell: partial.vector(cell, lanes))
+
+        weights = operands.weights.at(group, panel, chunk)
+        previous = rows_of(number - 1) if self.choice.overlaps else row_of
+        store_previous = functools.partial(self._store_row, partial, group, previous, panel, columns)
+        for left, first, steps in self._runs(group, row_of, chunk):
+            right = weights.view([steps, weights.shape[1]], None, first * weights.shape[1])
+            if operands.is_scaled:
+                tile.fill()
+            hooks = self._prefetchers(left[0], weights, number, first)
+            if self.choice.overlaps:
+                hooks.append(self._storing_previous(store_previous, number, first))
+            tile.accumulate(left, right, steps - operands.is_scaled, hooks)
+            if operands.is_scaled:
+                self._add_scaled(tile, partial, left, right)
+        tile.finish()
+        if self.choice.overlaps:
+            tile.copy_to(partial)
+            return
+
+        is_unrolled = site.epilogue_cost <= CHEAP_EPILOGUE and isinstance(columns, int)
+        sums = tile.sums if is_unrolled and not operands.is_scaled else partial
+        if not operands.is_scaled:
+            with code.when(~is_last | (not is_unrolled)):
+                tile.copy_to(partial)
+        with code.when(is_last):
+            for row in code.loop(tile.rows, unroll=is_unrolled):
+                self._store_row(sums, group, row_of, panel, columns, row)
+
+    def _store_row(
+        self, sums: Tensor, group: Int, row_of: Callable[[Int], Int], panel: Int, columns: Int, row: Int
+    ) -> None:
+        at = self.code.index(row_of(row))
+        for column, count in vectors(self.code, columns, self.cpu.lanes, unroll=True):
+            self.product.store(group, at, panel * self.width + column, sums.vector([row, column], count))
+
+    def _storing_previous(self, store_row: Callable[[Int], None], tile: Int, first: Int) -> Prefetcher:
+        """For `accumulate`, from the step `first` on: stores the previous tile's rows, spread over this one's steps."""
+        code, rows = self.code, self.choice.rows
+        spacing = 1 << (int(self.operands.weights.shape[3]) // rows).bit_length() - 1
+        end = code.let(select(lift(tile > 0), rows * spacing, 0))
+
+        def each_step(offset: Int, count: int) -> None:
+            step = code.let(first + offset)
+            with code.when((step < end) & (step % spacing == 0)):
+                store_row(step // spacing)
+
+        return each_step
+
+    def _runs(self, group: Int, row_of: Callable[[Int], Int], chunk: Int) -> Iterator[tuple[list[Tensor], Int, Dim]]:
+        """For each source and tap: the rows' channels, the first step in the weights, and the number of steps."""
+        code, axes, operands = self.code, self.product.axes, self.operands
+        sources, kernel = operands.sources(group), [axis.kernel for axis in axes]
+        extents = [sources[0].shape[0], *(axis.count for axis in axes)]
+
+        def pixel(row: int) -> list[Int]:
+            return [code.index(i) for i in unravel(code.index(row_of(row)), extents)]
+
+        if self.is_linear:
+            *line, along = pixel(0)
+            pixels = [[*line, along + row] for row in range(self.choice.rows)]
+        else:
+            pixels = [pixel(row) for row in range(self.choice.rows)]
+        corners = [[n, *(axis.source(i, 0) for axis, i in zip(axes, position))] for n, *position in pixels]
+        padded = [i for i, axis in enumerate(axes) if axis.is_padded]
+        # Integer zeros add nothing, so a tap that lies in the padding for the whole tile can be left out.
+        skips_padding = padded and self.product.layer.dtype != "float32" and not (operands.fill or self.choice.overlaps)
+        done: Dim = 0
+        for source, run in zip(sources, operands.runs):
+            steps = run // operands.arithmetic.per_word
+            starts = [code.index(source.offset([*corner, chunk * run])) for corner in corners]
+            for taps in code.grid(*kernel):
+                reach = [tap * axis.dilation for tap, axis in zip(taps, axes)]
+                shift = code.index(dot(reach, source.strides[1:]))
+                left = [source.view([run], source.strides[-1:], start + shift) for start in starts]
+                if padded:
+                    outside = code.table(
+                        np.full((int(run) - 1) * int(cast(Dim, source.strides[-1])) + 1, operands.fill, source.dtype)
+                    )
+                    inside = [
+                        code.let(is_inside([a + b for a, b in zip(x[1:], reach)], source.shape[1:], padded))
+                        for x in corners
+                    ]
+                    left = [code.either(test, row, outside) for test, row in zip(inside, left)]
+                first = code.index(dot(taps, contiguous_strides(kernel)) * steps + done)
+                with code.when(functools.reduce(operator.or_, inside)) if skips_padding else nullcontext():
+                    yield left, first, steps
+            done += math.prod(kernel) * steps
+
+    def _prefetchers(self, left: Tensor, weights: Tensor, tile: Int, first: Int) -> list[Prefetcher]:
+        code, layer, result = self.code, self.product.layer, []
+        if layer.weight_type and self.choice.tiles > 1 and 4 * layer.depth * layer.columns > self.cpu.l1_bytes:
+            # Between them, the tiles of a block fetch the weights that come next, which follow these in memory.
+            upcoming = weights.view([0], None, weights.size + (tile * weights.shape[0] + first) * self._share)
+            result.append(prefetcher(code, upcoming, self._share, usually=int(weights.shape[1]) // 3))
+        is_matrix = len(layer.axes) == layer.taps == self.chunks == layer.axes[0].stride == 1 and not layer.is_strided
+        is_large = layer.input_bytes > self.cpu.l2_bytes and left.storage.kind != "scratch"
+        if is_matrix and is_large and layer.columns <= 4 * self.width:
+            # A tile walks its rows side by side, which the processor does not see as one stream.
+            rows = self.choice.rows
+            result.append(
+                prefetcher(code, left.view([0], None, 2 * rows * left.size), rows * self.operands.arithmetic.per_word)
+            )
+        return result
+
+    def _add_scaled(self, tile: RegisterTile, totals: Tensor, left: list[Tensor], right: Tensor) -> None:
+        lanes, last = self.cpu.lanes, right.shape[0] - 1
+        for row, source in enumerate(left):
+            row_scale = self.code.let(source.vector(2 * last, 2).bitcast("float32"))
+            for column in tile.starts:
+                scale = right.vector([last, 2 * column], 2 * lanes).bitcast("float32")
+                totals[row, column] = tile[row, column].astype("float32") * scale * row_scale + totals.vector(
+                    [row, column], lanes
+                )

@@ -48,12 +48,14 @@ def holdings():
 
 
 def growth(step, count):
-    for turn in range(count // 10):
-        step(turn)
-    before = holdings()
-    for turn in range(count):
-        step(turn)
-    return {name: amount - before[name] for name, amount in holdings().items()}
+    """The less of two rounds. A leak shows in both, and one of the interpreter's own tables may grow in either."""
+    readings = [holdings()]
+    for _ in range(2):
+        for turn in range(count):
+            step(turn)
+        readings.append(holdings())
+    first, second, third = readings
+    return {name: min(second[name] - first[name], third[name] - second[name]) for name in first}
 
 
 def growth_over_runs(library):

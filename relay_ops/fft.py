@@ -13,6 +13,7 @@ import numpy as np
 
 from opsetc.dtypes import FLOATS, Array
 from opsetc.graph import Dim, TensorType, Value, dims, require, vector
+from opsetc.graph.nodes import rewriter, setting
 from opsetc.relay_ops.arithmetic import where
 from opsetc.relay_ops.control_flow import branch
 from opsetc.relay_ops.conversion import cast
@@ -172,6 +173,13 @@ def _table(x: Value, dtype: str) -> Value:
     return x.folded() if x.foldable else x
 
 
+def _positions(count: Dim) -> Value:
+    """`arange` as a constant. The passes would leave a long one to the run, and with it the tables made from it."""
+    with setting(rewriter, None):
+        positions = arange(count)
+    return positions.folded() if positions.foldable else arange(count)
+
+
 def _roots(powers: Value, order: Dim) -> Value:
     """The f64 pairs for exp(-2 pi i powers / order)."""
     angles = cast(powers, "float64") * (-2 * math.pi) / order
@@ -190,12 +198,13 @@ def _smooth(x: Value, length: Dim, kept: Dim, inverse: bool) -> Value:
         rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
         columns = length // rows
         first = _smooth(reshape(x, [outer, rows, columns * inner, parts]), rows, rows, inverse)
-        powers = reshape(reshape(arange(rows), [rows, 1]) * arange(columns), [length])
+        positions = _positions(length)
+        powers = positions // columns * (positions % columns)
         turned = _product(reshape(first, [outer, length, inner, 2]), _roots(-powers if inverse else powers, length))
         swapped = transpose(reshape(turned, [outer, rows, columns, inner * 2]), [0, 2, 1, 3])
         second = _smooth(reshape(swapped, [outer, columns, rows * inner, 2]), columns, columns, inverse)
         return narrow(reshape(second, [outer, length, inner, 2]), 1, 0, kept)
-    return SmoothFft(inverse)(x, _table(_roots(arange(length), length), x.dtype), vector(kept))
+    return SmoothFft(inverse)(x, _table(_roots(_positions(length), length), x.dtype), vector(kept))
 
 
 def _product(x: Value, factors: Value) -> Value:
@@ -215,12 +224,12 @@ def _bluestein(x: Value, length: Dim, kept: Dim, inverse: bool) -> Value:
     def chirp(positions: Value, sign: int) -> Value:
         return _roots(positions * positions % (2 * length) * (-sign if inverse else sign), 2 * length)
 
-    samples, around = dims.minimum(x.shape[1], length), arange(padded)
+    samples, around = dims.minimum(x.shape[1], length), _positions(padded)
     response = chirp(where(around < kept, around, padded - around), -1)
     spectrum = reshape(_smooth(reshape(response, [1, padded, 1, 2]), padded, padded, False), [padded, 2])
-    weighted = _product(narrow(x, 1, 0, samples), chirp(arange(samples), 1))
+    weighted = _product(narrow(x, 1, 0, samples), chirp(_positions(samples), 1))
     convolved = _smooth(_product(_smooth(weighted, padded, padded, False), spectrum), padded, kept, True)
-    return _product(convolved, chirp(arange(kept), 1) / (length if inverse else 1))
+    return _product(convolved, chirp(_positions(kept), 1) / (length if inverse else 1))
 
 
 def _any_length(x: Value, length: Dim, kept: Dim, inverse: bool) -> Value:

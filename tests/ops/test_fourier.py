@@ -131,3 +131,11 @@ def test_istft_matches_openvino(frames, center, normalized, length):
 def test_wrong_calls_are_refused(op, inputs, message):
     with pytest.raises(opsetc.ModelError, match=message):
         op(*inputs)
+
+
+@pytest.mark.parametrize("length", [65536, 10007])
+def test_the_tables_of_a_long_transform_are_made_when_compiling(length):
+    x = noise(length, 2)
+    bins = np.fft.fft(x.astype("float64").view("complex128")[:, 0])
+    module = check(lambda x: DFT()(x, [0]), x, want=np.stack([bins.real, bins.imag], -1).astype("float32"))
+    assert not any(kernel["output"].startswith("f64") for kernel in module.description["kernels"])

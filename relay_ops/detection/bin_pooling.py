@@ -2,7 +2,7 @@
 
 They take the number of the image that each bin reads, [regions, bins]; its geometry, [numbers, regions, bins]; and
 feature maps of [images, height, width, channels], whose images are numbered through. They give
-[regions, channels, bins]. With the channels last, the work of placing a sample is shared by a whole vector of them.
+[regions, bins, channels]. With the channels last, the work of placing a sample is shared by a whole vector of them.
 """
 
 from __future__ import annotations
@@ -28,26 +28,21 @@ class BinPooling(Op):
     """Defines `pool` and `pool_reference` for one bin."""
 
     def infer(self, images: Value, geometry: Value, *maps: Value) -> TensorType:
-        return TensorType([images.shape[0], maps[0].shape[3], images.shape[1]], same_type(geometry, *maps))
+        return TensorType([*images.shape, maps[0].shape[3]], same_type(geometry, *maps))
 
     def program(self, code: Code, outputs: list[Tensor], images: Tensor, geometry: Tensor, *maps: Tensor) -> None:
         (out,) = outputs
-        regions, channels, bins = out.shape
-        for region in code.parallel(regions):
-            pooled = code.scratch([bins, channels], out.dtype)
-            for place in code.loop(bins):
-                image = code.let(images[region, place])
-                code.check((image >= NO_IMAGE) & (image < sum(x.shape[0] for x in maps)), _BAD_IMAGE)
-                numbers = [code.let(geometry[i, region, place]) for i in range(geometry.shape[0])]
-                for channel in code.loop(channels):
-                    pooled[place, channel] = 0
-                first: Dim = 0
-                for x in maps:
-                    with code.when((image >= first) & (image < first + x.shape[0]) & lift(x.size > 0, "bool")):
-                        self.pool(code, pooled.at(place), x.at(image - first), numbers)
-                    first += x.shape[0]
-            for channel, place in code.grid(channels, bins):
-                out[region, channel, place] = pooled[place, channel]
+        for region, place in code.parallel_grid(*images.shape):
+            image, pooled = code.let(images[region, place]), out.at(region, place)
+            code.check((image >= NO_IMAGE) & (image < sum(x.shape[0] for x in maps)), _BAD_IMAGE)
+            numbers = [code.let(geometry[i, region, place]) for i in range(geometry.shape[0])]
+            for channel in code.loop(pooled.size):
+                pooled[channel] = 0
+            first: Dim = 0
+            for x in maps:
+                with code.when((image >= first) & (image < first + x.shape[0]) & lift(x.size > 0, "bool")):
+                    self.pool(code, pooled, x.at(image - first), numbers)
+                first += x.shape[0]
 
     def pool(self, code: Code, result: Tensor, image: Tensor, numbers: Sequence[Expr]) -> None:
         """`result` holds zeros at first, and `image` is not empty."""
@@ -58,11 +53,11 @@ class BinPooling(Op):
 
     def reference(self, images: Array, geometry: Array, *maps: Array) -> Array:
         pictures = [picture for x in maps for picture in x]
-        out = np.zeros((images.shape[0], maps[0].shape[3], images.shape[1]), geometry.dtype)
+        out = np.zeros((*images.shape, maps[0].shape[3]), geometry.dtype)
         require(out.size == 0 or ((images >= NO_IMAGE) & (images < len(pictures))).all(), _BAD_IMAGE)
         for (region, place), image in np.ndenumerate(images):
             if out.size and image != NO_IMAGE and pictures[image].size:
-                out[region, :, place] = self.pool_reference(pictures[image], geometry[:, region, place])
+                out[region, place] = self.pool_reference(pictures[image], geometry[:, region, place])
         return out
 
     def pool_reference(self, image: Array, numbers: Array) -> Any:

@@ -71,7 +71,7 @@ def _pooled(pooling: BinPooling, maps: Sequence[Value], images: Value, *geometry
     numbers = concat([broadcast_to(part, [2, *shape]) for part in geometry])
     images = reshape(broadcast_to(images, shape), [regions, bins])
     result = pooling(images, reshape(numbers, [2 * len(geometry), regions, bins]), *maps)
-    return reshape(result, [regions, result.shape[1], groups, rows, columns])
+    return reshape(transpose(result, [0, 2, 1]), [regions, result.shape[2], groups, rows, columns])
 
 
 def _channels_last(x: Value) -> Value:

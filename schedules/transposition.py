@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 from opsetc.dtypes import item_size
-from opsetc.graph import Node, dims
+from opsetc.graph import Dim, Node, Shape, dims
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.relay_ops.movement import Transpose
-from opsetc.relay_ops.shapes import static_ints
+from opsetc.relay_ops.movement import order_of
 from opsetc.schedules.layer import is_unit
 from opsetc.schedules.loops import outer_loops, piece_length, vectors
 from opsetc.schedules.site import Site, schedule
@@ -59,24 +61,31 @@ def _transposed(code: Code, block: list[Expr]) -> list[Expr]:
     return block
 
 
+def _fewest_axes(shape: Shape, order: Sequence[int]) -> tuple[list[Dim], list[int]]:
+    """The input's shape and the order for the same transpose, with axes that stay neighbours made one."""
+    kept = [axis for axis, size in enumerate(shape) if size != 1]
+    moved = [kept.index(axis) for axis in order if axis in kept]
+    runs = [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(moved), lambda x: x[1] - x[0])]
+    in_input = sorted(runs)
+    return [dims.product(shape[kept[axis]] for axis in run) for run in in_input], list(map(in_input.index, runs))
+
+
 def _moves_last_axis(node: Node) -> bool:
-    order = static_ints(node.inputs[1]) if isinstance(node.op, Transpose) else None
-    if (
-        not order
-        or order[-1] == len(order) - 1
-        or item_size(node.outputs[0].dtype) > 4
-        or node.outputs[0].dtype == "bool"
-    ):
+    (result,) = node.outputs
+    if not (order := order_of(result)) or item_size(result.dtype) > 4 or result.dtype == "bool":
         return False
-    return not any(dims.certain(x.shape[-1] < BLOCK) for x in (node.inputs[0], node.outputs[0]))
+    shape, joined = _fewest_axes(node.inputs[0].shape, order)
+    is_moved = len(shape) > 1 and joined[-1] != len(shape) - 1
+    return is_moved and not any(dims.certain(shape[axis] < BLOCK) for axis in (-1, joined[-1]))
 
 
 def matrices(site: Site) -> tuple[Tensor, Tensor]:
-    """A transpose's source and target as [*leading, rows, columns]. The source's rows are adjacent in memory."""
-    order = static_ints(site.anchor.inputs[1]) or ()
-    across = order.index(len(order) - 1)
-    axes = [*(axis for axis in range(len(order) - 1) if axis != across), across, len(order) - 1]
-    return site.tensor(site.anchor.inputs[0]).transposed(order).transposed(axes), site.outputs[0].transposed(axes)
+    """A transpose's source and target as [*leading, rows, columns]. Rows are adjacent in one, columns in the other."""
+    x = site.tensor(site.anchor.inputs[0])
+    shape, order = _fewest_axes(x.shape, order_of(site.anchor.outputs[0]) or ())
+    source, last = x.view(shape).transposed(order), len(order) - 1
+    axes = [*(axis for axis in range(last) if order[axis] != last), order.index(last), last]
+    return source.transposed(axes), site.outputs[0].view(source.shape).transposed(axes)
 
 
 @schedule("injective", accepts=_moves_last_axis)

@@ -290,3 +290,10 @@ def test_an_open_number_of_channels(groups, channels):
 def test_attention_over_no_keys():
     arrays = noise(2, 5, 8), noise(2, 8, 0), noise(2, 0, 8)
     check(Attention(1.0), *arrays, want=np.zeros((2, 5, 8), "float32"), shapes={1: [2, 8, "n"], 2: [2, "n", 8]})
+
+
+@given(st.lists(st.sampled_from([1, 3, 7, 9, 20]), min_size=2, max_size=5), st.data(), st.booleans())
+def test_transposes_whose_axes_move_together(shape, data, is_open):
+    x, order = noise(*shape), data.draw(st.permutations(range(len(shape))))
+    shapes = {0: ["n", *shape[1:]]} if is_open else None
+    check(lambda x: transpose(x, order), x, want=x.transpose(order), shapes=shapes)

@@ -21,7 +21,7 @@ _logger = logging.getLogger("opsetc")
 
 def require_extra() -> None:
     if missing := [name for name in ("tornado", "psutil", "cloudpickle") if not find_spec(name)]:
-        raise Error(f"RPC needs {', '.join(missing)}: pip install 'opsetc[rpc]'")
+        raise Error(f"RPC needs {', '.join(missing)}, which come with opsetc's extra: pip install '.[rpc]'")
 
 
 def parse_address(text: str) -> tuple[str, int]:

@@ -41,9 +41,8 @@ def resolve_target(target: "str | Cpu") -> Cpu:
     for machine, (_, with_features) in _ARCHITECTURES.items():
         if (features := llvm_features(f"{machine}-linux-gnu", target)) is not None:
             return with_features(target, features)
-    raise Error(
-        f"unknown target {target!r}: use host, {', '.join(LEVELS)}, or a CPU name of LLVM's (znver5, cortex-a76)"
-    )
+    named = ", ".join(["host", *LEVELS, "cuda", "opencl"])
+    raise Error(f"unknown target {target!r}: use {named}, or a CPU name of LLVM's (znver5, cortex-a76)")
 
 
 def described_cpu(machine: str, name: str, cpuinfo: str) -> Cpu:

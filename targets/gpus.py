@@ -56,5 +56,5 @@ GPUS["opencl"] = Gpu("opencl", "opencl", shared_bytes=32 << 10)
 def find_gpu(target: str) -> Gpu | None:
     """The GPU of that name, or None if `target` does not try to name one."""
     if target.startswith(("cuda", "opencl", "sm_")) and target not in GPUS:
-        raise Error(f"unknown target {target!r}: the GPU targets are {', '.join(sorted(GPUS))}")
+        raise Error(f"unknown target {target!r}: the GPU targets are {', '.join(GPUS)}")
     return GPUS.get(target)

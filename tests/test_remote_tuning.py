@@ -198,7 +198,7 @@ def test_what_keeps_rpc_from_starting_is_explained(tracker, tmp_path, monkeypatc
     monkeypatch.setattr(rpc, "DEVICE_WAIT", 0.2)
     refuses("no free, usable device for 'phone'.*'board' at 127.0.0.1", rpc=tracker, key="phone")
     monkeypatch.setattr(rpc_services, "find_spec", lambda name: None)
-    refuses(r"pip install 'opsetc\[rpc\]'", rpc=tracker)
+    refuses(r"pip install '\.\[rpc\]'", rpc=tracker)
 
 
 # An exported folder

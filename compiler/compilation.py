@@ -19,9 +19,9 @@ from opsetc.runtime.module import Module, check_threads, tuned_workloads
 from opsetc.schedules import Options
 from opsetc.schedules.options import Precision
 from opsetc.targets import find_gpu, resolve_target, usable_cores
+from opsetc.targets.cpus import BASELINES
 from opsetc.tuning.records import chosen_settings, read_records
 
-PORTABLE_HOSTS = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
 PORTABLE_THREADS = 4  # scheduled for when a target is named, so that its library is the same on whatever compiles it
 
 _log = logging.getLogger("opsetc")
@@ -83,7 +83,7 @@ def options_for(target: str, precision: Precision, threads: int | None, records:
         raise Error(f"this takes one target at a time, not {target!r}")
     name, _, host = str(target).partition("+")
     if gpu := find_gpu(name):  # one thread is enough for the sequential kernels that a GPU leaves to its host
-        options = Options(resolve_target(host or PORTABLE_HOSTS[platform.machine()]), 1, precision, gpu=gpu)
+        options = Options(resolve_target(host or BASELINES[platform.machine()]), 1, precision, gpu=gpu)
     else:
         options = Options(resolve_target(target), check_threads(threads) or usable_cores(), precision)
     return options if records is None else replace(options, choices=chosen_settings(read_records(records), options))

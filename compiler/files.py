@@ -69,3 +69,10 @@ def replacing(path: StrPath) -> Iterator[Path]:
     """`replacing_all` for one file."""
     with replacing_all(path) as (draft,):
         yield draft
+
+
+@contextmanager
+def memory_file() -> Iterator[Path]:
+    """A file that no disk holds. Its name is its descriptor, and its path serves a child that is given that."""
+    with open(os.memfd_create("opsetc"), "rb") as file:
+        yield Path(f"/proc/self/fd/{file.fileno()}")

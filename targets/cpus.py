@@ -24,6 +24,7 @@ _ARCHITECTURES: dict[str, tuple[Mapping[str, tuple[Any, ...]], Callable[[str, se
     "x86_64": (x86.FEATURES, x86.with_features),
     "aarch64": (aarch64.FEATURES, aarch64.with_features),
 }
+BASELINES = {"x86_64": LEVELS["x86-64-v2"], "aarch64": LEVELS["aarch64"]}  # the plainest of each architecture
 
 
 @cache

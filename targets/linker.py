@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import ziglang
 
-from opsetc.errors import LibraryError
+from opsetc.errors import LibraryError, file_errors
 from opsetc.targets.cpus import Cpu
 
 OLDEST_GLIBC = "2.17"
@@ -17,6 +18,13 @@ def run_compiler(cpu: Cpu, arguments: Sequence[str], folder: Path, cached: bool 
     """Run `cc` in `folder`, for the baseline of the CPU's architecture, so that the result can check for features."""
     target = f"{cpu.triple}.{OLDEST_GLIBC}"
     run_tool(["cc", "-target", target, "-fPIC", "-g0", "-fno-sanitize=all", "-fno-addrsig", *arguments], folder, cached)
+
+
+def compiled(cpu: Cpu, arguments: Sequence[str], cached: bool = False) -> bytes:
+    """The object file, library or program that `cc` makes of C that ships with opsetc."""
+    with file_errors(tempfile.gettempdir(), "write temporary files"), tempfile.TemporaryDirectory() as folder:
+        run_compiler(cpu, ["-O2", *arguments, "-o", "result"], Path(folder), cached)
+        return Path(folder, "result").read_bytes()
 
 
 def run_tool(arguments: Sequence[str], folder: Path, cached: bool = False) -> None:

@@ -29,7 +29,7 @@ from opsetc.runtime.library import Library
 from opsetc.runtime.library_file import FORMAT_VERSION, names_archive
 from opsetc.schedules import Options
 from opsetc.targets import Cpu
-from opsetc.targets.linker import link_shared, run_compiler
+from opsetc.targets.linker import compiled, link_shared, run_compiler
 
 RUNTIME = Path(str(files("opsetc.runtime")))
 LARGE_WEIGHTS = 256 << 20  # from here on, their memory is worth the time of a full collection
@@ -132,9 +132,7 @@ class Build:
 
 @cache
 def runtime_object(cpu: Cpu) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        run_compiler(cpu, ["-O2", "-c", str(RUNTIME / "runtime.c"), "-o", "runtime.o"], Path(folder), cached=True)
-        return Path(folder, "runtime.o").read_bytes()
+    return compiled(cpu, ["-c", str(RUNTIME / "runtime.c")], cached=True)
 
 
 @cache

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tvm
@@ -20,7 +19,7 @@ from opsetc.lowering.gpu_driver import GpuDriver
 from opsetc.progress import tracked
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.targets import Cpu, Gpu, usable_cores
-from opsetc.targets.linker import run_compiler
+from opsetc.targets.linker import compiled, run_compiler
 from opsetc.targets.nvrtc import compile_cuda, load_nvrtc
 
 KERNELS_A_MODULE = {"cuda": 8, "opencl": 256}  # the cores share NVRTC's modules, but OpenCL builds its own in turn
@@ -47,8 +46,8 @@ class GpuKernels:
         source = self.source(kernels)
         if self._gpu.api != "cuda":
             return source
-        compiled = compile_cuda(prelude(self._gpu) + source, self._gpu)
-        return "\n".join([source, compiled.ptx.decode(), re.sub(r"(?m)^", "// ", compiled.log.strip())])
+        cuda = compile_cuda(prelude(self._gpu) + source, self._gpu)
+        return "\n".join([source, cuda.ptx.decode(), re.sub(r"(?m)^", "// ", cuda.log.strip())])
 
     def declarations(self, weight_bytes: int) -> str:
         """C that defines `gpu_program`."""
@@ -77,8 +76,8 @@ class GpuKernels:
             source = prelude(self._gpu) + self.source(kernels)
             if self._gpu.api != "cuda":
                 return {"text": source.encode()}
-            compiled = compile_cuda(source, self._gpu)
-            return {"text": compiled.ptx} | ({"binary": compiled.cubin} if self._gpu.has_binary else {})
+            cuda = compile_cuda(source, self._gpu)
+            return {"text": cuda.ptx} | ({"binary": cuda.cubin} if self._gpu.has_binary else {})
 
         if self._gpu.api == "cuda":
             load_nvrtc()
@@ -122,7 +121,4 @@ def _printed(name: str, function: Any, gpu: Gpu) -> str:
 
 @cache
 def _runtime_object(host: Cpu, api: str) -> bytes:
-    with TemporaryDirectory() as folder:
-        source = str(files("opsetc.runtime") / "gpu.c")
-        run_compiler(host, ["-O2", f"-DOPSETC_FOR_{api.upper()}", "-c", source, "-o", "gpu.o"], Path(folder))
-        return Path(folder, "gpu.o").read_bytes()
+    return compiled(host, [f"-DOPSETC_FOR_{api.upper()}", "-c", str(files("opsetc.runtime") / "gpu.c")], cached=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from opsetc.files import memory_file
 from opsetc.graph import Value
 from opsetc.graph.nodes import named
 from opsetc.lowering.variants import Variants, identity, values_of
@@ -91,9 +91,9 @@ def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path) -> list[Pat
     def write(first: int) -> Path:
         path = folder / f"{items[first][0]}.o"
         module = generate_code(dict(items[first : first + KERNELS_A_MODULE]), cpu)
-        with open(os.memfd_create("object"), "rb") as memory:  # LLVM ends the process if it meets a full disk
-            module.write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
-            path.write_bytes(memory.read())
+        with memory_file() as draft:  # LLVM ends the process if it meets a full disk
+            module.write_to_file(str(draft), "o")
+            path.write_bytes(draft.read_bytes())
         return path
 
     with ThreadPoolExecutor(usable_cores()) as pool:

@@ -14,8 +14,9 @@ from typing import IO
 
 from opsetc.dtypes import Array
 from opsetc.errors import Error, LibraryError, file_errors
+from opsetc.files import memory_file
 from opsetc.runtime.library import Library, architecture_of
-from opsetc.runtime.runner import Replies, feed_request, memory_file, reset_request, run_request, runner_program
+from opsetc.runtime.runner import Replies, feed_request, reset_request, run_request, runner_program
 from opsetc.runtime.signature import TensorInfo
 
 # By architecture: Debian's name for it, and its dynamic loader.

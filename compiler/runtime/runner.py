@@ -3,48 +3,32 @@
 from __future__ import annotations
 
 import math
-import os
 import struct
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from opsetc.dtypes import TABLE, Array
-from opsetc.errors import file_errors
 from opsetc.runtime.library import run_error
 
 _FEED, _RUN, _RESET, _PROFILE, _COMPARE = range(1, 6)
 FIRST_UNUSABLE = struct.pack("<q", 100)  # how the replies start if the first library cannot
-_BASELINES = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
 
 
 @cache
 def runner_program(architecture: str) -> bytes:
-    return compiled(str(files("opsetc.runtime") / "runner.c"), architecture)
+    return linked(str(files("opsetc.runtime") / "runner.c"), architecture)
 
 
-def compiled(source: str, architecture: str, *options: str) -> bytes:
-    """What one C file gives, for any CPU of the architecture."""
-    from opsetc.targets import resolve_target
-    from opsetc.targets.linker import run_compiler
+def linked(source: str, architecture: str, *options: str) -> bytes:
+    """The program or library that one C file gives, for any CPU of the architecture."""
+    from opsetc.targets.cpus import BASELINES
+    from opsetc.targets.linker import compiled
 
-    with file_errors(tempfile.gettempdir(), "write temporary files"), tempfile.TemporaryDirectory() as folder:
-        arguments = ["-O2", "-s", *options, source, "-ldl", "-lm", "-lpthread", "-o", "result"]
-        run_compiler(resolve_target(_BASELINES[architecture]), arguments, Path(folder))
-        return Path(folder, "result").read_bytes()
-
-
-@contextmanager
-def memory_file() -> Iterator[Path]:
-    """A file that no disk holds. Its name is its descriptor, and its path serves a child that is given that."""
-    with open(os.memfd_create("opsetc"), "rb") as file:
-        yield Path(f"/proc/self/fd/{file.fileno()}")
+    return compiled(BASELINES[architecture], ["-s", *options, source, "-ldl", "-lm", "-lpthread"])
 
 
 def feed_request(index: int, array: Array) -> bytes:

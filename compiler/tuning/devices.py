@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Protocol
 
 from opsetc.errors import file_errors
-from opsetc.runtime.runner import memory_file, runner_program
+from opsetc.files import memory_file
+from opsetc.runtime.runner import runner_program
 from opsetc.tuning.isolation import TIMED_OUT, Failure
 from opsetc.tuning.measurement import PREFIX
 

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Self
 
 from opsetc.errors import Error, file_errors
-from opsetc.runtime.runner import compiled, runner_program
+from opsetc.runtime.runner import linked, runner_program
 from opsetc.targets import Cpu
 from opsetc.tuning.devices import Job
 from opsetc.tuning.isolation import TIMED_OUT, Failure, end, fork, run_isolated
@@ -48,7 +48,7 @@ class DevicePool:
             socket.create_connection(self._address, TRACKER_WAIT).close()
         self._keys()
         architecture = self._cpu.architecture
-        shim = compiled(str(files("opsetc.tuning") / "rpc_shim.c"), architecture, "-shared")
+        shim = linked(str(files("opsetc.tuning") / "rpc_shim.c"), architecture, "-shared")
         self._programs = {"runner": runner_program(architecture), "shim.so": shim}
         try:
             self._await_device()

@@ -12,6 +12,8 @@ from opsetc.dtypes import FLOATS, storage_type
 if TYPE_CHECKING:
     from opsetc.relay_ops.kernel.expr import Expr
 
+COMPARISONS = ("EQ", "LT", "LE", "GT", "GE")
+
 
 class _LazyModule:
     """Reading and interpreting a model must not pay for importing TVM."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from opsetc.dtypes import FLOATS, INTEGERS, UNSIGNED, item_size, numpy_type, storage_type
 from opsetc.graph.dims import Atom, Formula
-from opsetc.relay_ops.kernel.dialect import dialect
+from opsetc.relay_ops.kernel.dialect import COMPARISONS, dialect
 from opsetc.relay_ops.kernel.dialect import tirx as tirx
 
 # Gives the TIR for an atom of a dim. Whoever builds a function sets it, and passes the atoms as arguments.
@@ -132,7 +132,6 @@ class Expr:
 
 Scalar: TypeAlias = Expr | Formula | int | float | np.generic
 
-_COMPARISONS = ("EQ", "LT", "LE", "GT", "GE")
 _LOGICAL = {"BitwiseAnd": "And", "BitwiseOr": "Or"}
 
 
@@ -318,7 +317,7 @@ def _binary(node: str, a: Scalar, b: Scalar) -> Expr:
     if x.dtype in UNSIGNED and zero is not None and zero.literal == 0:
         return const(node in ("GE", "LE"), "bool", x.lanes)
     traps = node in ("Div", "Mod") and not x.is_float
-    dtype = "bool" if node in _COMPARISONS else x.dtype
+    dtype = "bool" if node in COMPARISONS else x.dtype
     return Expr(dialect.get().operator(node, x.dtype, x.tir, y.tir), dtype, x.lanes, (x, y), traps)
 
 

@@ -21,6 +21,11 @@ SMALLEST_BLOCK = 64
 WIDEST_GATHER = 16  # partial results that a thread reads from shared memory in one round
 
 
+def widened(index: Sequence[Int]) -> tuple[Int, ...]:
+    """With 64 bits, as the ops' computes and programs take it."""
+    return tuple(i.astype("int64") if isinstance(i, Expr) else i for i in index)
+
+
 class GpuCode(Code):
     """A kernel is `f(*storages, *their byte offsets if on OpenCL, *atoms)`, and a task is a block of threads.
 
@@ -63,8 +68,7 @@ class GpuCode(Code):
                 yield self.indices(position, extents)
 
     def parallel_grid(self, *extents: Dim) -> Iterator[tuple[Int, ...]]:
-        for index in self.each(*extents):
-            yield tuple(i.astype("int64") if isinstance(i, Expr) else i for i in index)
+        return map(widened, self.each(*extents))
 
     def task_length(self, most: int) -> int:
         return 1

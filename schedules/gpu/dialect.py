@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from opsetc.dtypes import FLOATS, UNSIGNED, item_size, storage_type
-from opsetc.relay_ops.kernel.dialect import Dialect, tirx
+from opsetc.relay_ops.kernel.dialect import COMPARISONS, Dialect, tirx
 
-_COMPARISONS = ("EQ", "LT", "LE", "GT", "GE")
 _LIBM_NAMES = {"llvm.nearbyint": "rint", "llvm.arithmetic.fence": "opsetc_unfused"}
 
 
@@ -86,7 +85,7 @@ class CDialect(Dialect):
         if dtype != "bool" and item_size(dtype) < 4:
             wide = "float32" if dtype == "float16" else "uint32" if dtype in UNSIGNED else "int32"
             result = self.operator(node, wide, *(self.cast(x, dtype, wide, 1) for x in operands))
-            return result if node in _COMPARISONS else self.cast(result, wide, dtype, 1)
+            return result if node in COMPARISONS else self.cast(result, wide, dtype, 1)
         if node in ("Max", "Min"):
             return call(f"opsetc_{node.lower()}_{dtype}", dtype, *operands)
         if node == "Add" and dtype in FLOATS:

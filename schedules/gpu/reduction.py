@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from opsetc.graph import Dim, dims
-from opsetc.relay_ops.kernel import Expr, Fold, Index, Tensor, lift, maths, minimum
+from opsetc.relay_ops.kernel import Expr, Fold, Tensor, lift, maths, minimum
 from opsetc.relay_ops.kernel.fold import FoldKind, combine, identity
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules import reduction as cpu
 from opsetc.schedules import rows as cpu_rows
 from opsetc.schedules.costs import typical
-from opsetc.schedules.gpu.code import GpuCode
+from opsetc.schedules.gpu.code import GpuCode, widened
 from opsetc.schedules.gpu.site import GpuSite, instead_of
 
 THREADS_A_CORE = 1024  # with this many, a core hides the latency of memory
@@ -66,7 +66,7 @@ def reduction(site: GpuSite) -> None:
     neutral = identity(fold.kind, out.dtype)
 
     def term(result: Int, position: Int) -> Expr:
-        index, place = (_indices(code, *pair) for pair in ((result, out.shape), (position, fold.extents)))
+        index, place = widened(code.indices(result, out.shape)), widened(code.indices(position, fold.extents))
         return site.compute(site.anchor, index).term(place)  # type: ignore[no-any-return]
 
     def write(target: Tensor, length: Dim, along_rows: bool, term: Callable[[Int, Int], Expr]) -> None:
@@ -94,11 +94,6 @@ def reduction(site: GpuSite) -> None:
 
     write(parts, share, along_rows, part_term)
     write(out, splits, out.size == 1, lambda result, split: parts[split, result])
-
-
-def _indices(code: GpuCode, position: Int, extents: Index) -> list[Int]:
-    """As a compute takes them."""
-    return [i.astype("int64") if isinstance(i, Expr) else i for i in code.indices(position, extents)]
 
 
 def softmax_rows(

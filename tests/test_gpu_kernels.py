@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +161,10 @@ def test_an_embeddings_indices_are_checked_without_waiting_for_the_gpu(gpu):
         assert_close(module.run([table, ids])["y"], table[ids])
         with pytest.raises(opsetc.InputError, match="out of range"):
             module.run([table, ids + (np.arange(300) == 299)])
+
+
+def test_compiling_leaves_tvms_switches_as_they_were(gpu, monkeypatch):
+    monkeypatch.delenv("TVM_COMPILE_FORCE_FALLBACK", raising=False)
+    x = ops.parameter([4], "f32")
+    opsetc.compile(opsetc.Model([ops.relu(x)], [x]), gpu)
+    assert "TVM_COMPILE_FORCE_FALLBACK" not in os.environ

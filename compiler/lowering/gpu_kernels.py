@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -24,8 +26,8 @@ from opsetc.targets.nvrtc import compile_cuda, load_nvrtc
 
 KERNELS_A_MODULE = {"cuda": 8, "opencl": 256}  # the cores share NVRTC's modules, but OpenCL builds its own in turn
 
-# Where it finds an NVIDIA driver, TVM would go on to compile the source itself, with a toolkit.
-os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_switch_lock = threading.Lock()
 
 
 class GpuKernels:
@@ -39,7 +41,8 @@ class GpuKernels:
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         """Without the prelude."""
-        return "\n".join(_printed(self.name(kernel), kernel.function, self._gpu) for kernel in kernels)
+        with _printing_only():
+            return "\n".join(_printed(self.name(kernel), kernel.function, self._gpu) for kernel in kernels)
 
     def listing(self, kernels: Sequence[Kernel]) -> str:
         """Their source, and for CUDA also their PTX and what ptxas says of their registers."""
@@ -72,8 +75,7 @@ class GpuKernels:
         )
 
     def write_objects(self, host: Cpu, folder: Path) -> list[Path]:
-        def images_of(kernels: Sequence[Kernel]) -> dict[str, bytes]:
-            source = prelude(self._gpu) + self.source(kernels)
+        def images_of(source: str) -> dict[str, bytes]:
             if self._gpu.api != "cuda":
                 return {"text": source.encode()}
             cuda = compile_cuda(source, self._gpu)
@@ -81,11 +83,10 @@ class GpuKernels:
 
         if self._gpu.api == "cuda":
             load_nvrtc()
+        sources = [prelude(self._gpu) + self.source(kernels) for kernels in self.modules]
         lines = ['.section .note.GNU-stack,"",%progbits', ".section .rodata"]
         with ThreadPoolExecutor(usable_cores()) as pool:
-            for i, images in enumerate(
-                tracked(pool.map(images_of, self.modules), "generating code", len(self.modules))
-            ):
+            for i, images in enumerate(tracked(pool.map(images_of, sources), "generating code", len(sources))):
                 for form, content in images.items():
                     symbol = f"opsetc_{form}_{i}"
                     (folder / symbol).write_bytes(content + b"\0")
@@ -104,6 +105,23 @@ class GpuKernels:
 
 def prelude(gpu: Gpu) -> str:
     return "".join(files("opsetc.targets").joinpath(f"{x}_prelude.h").read_text() for x in (gpu.api, "gpu"))
+
+
+@contextmanager
+def _printing_only() -> Iterator[None]:
+    """Where it finds an NVIDIA driver, TVM would go on to compile the source itself, with a toolkit.
+
+    The switch is the whole process's, so it is put back for the user's own builds with TVM.
+    """
+    with _switch_lock:
+        before, os.environ[_SOURCE_ONLY] = os.environ.get(_SOURCE_ONLY), "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_SOURCE_ONLY]
+            else:
+                os.environ[_SOURCE_ONLY] = before
 
 
 def _printed(name: str, function: Any, gpu: Gpu) -> str:

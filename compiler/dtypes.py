@@ -14,6 +14,7 @@ ElementType = Annotated[str, "element type"]  # as an op's attribute, it accepts
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
+BYTES = ("int8", "uint8")
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 NUMBERS = INTEGERS + FLOATS

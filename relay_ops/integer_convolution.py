@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opsetc.dtypes import Array, value_range
+from opsetc.dtypes import BYTES, Array, value_range
 from opsetc.graph import TensorType, Value, require
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.declaration import INTERNAL, op, require_type
@@ -23,7 +23,7 @@ class IntegerConv(Conv):
     zero_point: int = 0
 
     def infer(self, x: Value, weights: Value, pads: Value) -> TensorType:
-        require_type(x, ("int8", "uint8"))
+        require_type(x, BYTES)
         require_type(weights, ("int8", "int16"), "the weights")
         low, high = value_range(x.dtype)
         require(low <= self.zero_point <= high, f"the zero point {self.zero_point} is out of range for {x}")

@@ -4,7 +4,7 @@
 from opsetc.schedules import injective, reduction  # noqa: F401
 
 # isort: split
-from opsetc.schedules import attention, products, rows, sliding, transposition  # noqa: F401
+from opsetc.schedules import attention, lookup, products, rows, sliding, transposition  # noqa: F401
 from opsetc.schedules.options import Options
 from opsetc.schedules.site import Group, Site, find_schedule, schedule
 

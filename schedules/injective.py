@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from opsetc.graph import Dim, Shape, Value, dims
-from opsetc.relay_ops.arithmetic import FloorMod, Mod
+from opsetc.dtypes import FLOATS, OPAQUE
+from opsetc.graph import Dim, Node, Shape, Value, dims
+from opsetc.relay_ops.arithmetic import Divide, FloorMod, Mod
 from opsetc.relay_ops.elementwise import Elementwise
+from opsetc.relay_ops.fixed_point import HighMultiply
 from opsetc.relay_ops.kernel import Expr, Index, Tensor, broadcast_index, lift
 from opsetc.relay_ops.movement import is_inside
 from opsetc.schedules.costs import typical
@@ -44,13 +46,30 @@ def injective(site: Site) -> None:
     is_float = all(x.dtype == "float32" for node in site.group.nodes for x in (*node.inputs, *node.outputs))
     is_short = len(shape) > 1 and isinstance(shape[-1], int) and 4 <= shape[-1] < 16 * site.cpu.lanes
     has_shortcut = any(isinstance(node.op, Mod | FloorMod) for node in site.group.nodes)  # that only vectors can take
-    if shape and is_float and (is_short or has_shortcut) and all(x.shape[-1] in (1, shape[-1]) for x in views.values()):
+    # LLVM widens the products of fixed-point arithmetic to 64-bit lanes, if it vectorises them at all.
+    is_fixed_point = any(isinstance(node.op, HighMultiply) for node in site.group.nodes) and _suits_vectors(site)
+    wants_vectors = is_fixed_point or (is_float and (is_short or has_shortcut))
+    if shape and wants_vectors and all(x.shape[-1] in (1, shape[-1]) for x in views.values()):
         for row, first, end in row_pieces(site.code, shape[:-1], shape[-1]):
             for start, lanes in vectors(site.code, site.code.index(end - first), site.cpu.lanes):
                 write([*row, first + start], lanes)
         return
     for index in element_loops(site.code, shape):
         write(index, 1)
+
+
+def _suits_vectors(site: Site) -> bool:
+    """A vector of booleans is not laid out as an array of them, so none may be loaded or stored."""
+    nodes = site.group.nodes
+    in_memory = [*site.group.outputs, *(x for node in nodes for x in node.inputs if not site.is_fused(x))]
+    return all(map(takes_vectors, nodes)) and all(x.dtype != "bool" for x in in_memory)
+
+
+def takes_vectors(node: Node) -> bool:
+    """Whether a node is element-wise and can be given whole vectors. Divisions of integers branch."""
+    dtype = node.outputs[0].dtype
+    branches = isinstance(node.op, Divide | Mod | FloorMod) and dtype not in FLOATS
+    return isinstance(node.op, Elementwise) and dtype not in OPAQUE and not branches
 
 
 def is_elementwise(site: Site) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsetc.dtypes import Array
+from opsetc.dtypes import BYTES, Array
 from opsetc.graph import Node, dims
 from opsetc.relay_ops.kernel import Tensor, broadcast_index, unravel
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides
@@ -29,9 +29,7 @@ FEW_CHANNELS = 8
 
 def _is_convolution(node: Node) -> bool:
     x, weights, _ = node.inputs
-    is_typed = x.dtype == "float32" or (
-        x.dtype in ("int8", "uint8") and weights.foldable and node.outputs[0].dtype == "int32"
-    )
+    is_typed = x.dtype == "float32" or (x.dtype in BYTES and weights.foldable and node.outputs[0].dtype == "int32")
     return is_typed and weights.is_static and weights.size != 0
 
 

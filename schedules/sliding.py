@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from opsetc.dtypes import Array, item_size
+from opsetc.dtypes import BYTES, Array, item_size
 from opsetc.graph import Node, dims
 from opsetc.relay_ops.kernel import Expr, Variable, const
 from opsetc.relay_ops.kernel.fold import combine, identity
@@ -65,7 +65,7 @@ def _is_depthwise(node: Node) -> bool:
     x, weights, _ = node.inputs
     if not (weights.foldable and weights.shape[1:3] == (1, 1) and dims.certain(weights.shape[0] > 1)):
         return False
-    if x.dtype in ("int8", "uint8") and node.outputs[0].dtype == "int32":  # the sums must be exact in f32
+    if x.dtype in BYTES and node.outputs[0].dtype == "int32":  # the sums must be exact in f32
         return bool(255 * np.abs(weights.array().astype("int64")).reshape(weights.shape[0], -1).sum(1).max() < 2**24)
     return x.dtype == "float32"
 

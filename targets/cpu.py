@@ -65,6 +65,11 @@ class Cpu:
         return self._has("i8mm")
 
     @property
+    def permutes_bytes(self) -> bool:
+        """Whether one instruction picks any bytes of two whole vectors."""
+        return self._has("avx512vbmi")
+
+    @property
     def compresses(self) -> bool:
         """Whether one instruction gathers the chosen lanes of a vector at its front."""
         return self._has("avx512f")

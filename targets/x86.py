@@ -1,4 +1,4 @@
-"""x86-64: its levels, with VNNI where a CPU has it."""
+"""x86-64: its levels, with VNNI and VBMI where a CPU has them."""
 
 from dataclasses import replace
 from typing import Any
@@ -26,12 +26,14 @@ FEATURES = {
     "avx512cd": ("avx512cd", 7, 0, 1, 28),
     "avx512bw": ("avx512bw", 7, 0, 1, 30),
     "avx512vl": ("avx512vl", 7, 0, 1, 31),
+    "avx512vbmi": ("avx512vbmi", 7, 0, 2, 1),
     "avx512vnni": ("avx512_vnni", 7, 0, 2, 11),
     "avxvnni": ("avx_vnni", 7, 1, 0, 4),
 }
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "fma", "movbe", "avx", "f16c", "bmi", "avx2", "bmi2", "lzcnt")
 _V4 = (*_V3, "avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl")
+_EXTRAS = {16: ("avx512vnni", "avx512vbmi"), 8: ("avxvnni",)}  # by the lanes of the level that they add to
 
 
 class X86(Cpu):
@@ -57,6 +59,6 @@ LEVELS = (
 def with_features(name: str, features: set[str]) -> Cpu:
     for level in LEVELS:
         if features.issuperset(level.features):
-            vnni = {16: "avx512vnni", 8: "avxvnni"}.get(level.lanes)
-            return replace(level, name=name, features=level.features + ((vnni,) if vnni in features else ()))
+            extras = tuple(x for x in _EXTRAS.get(level.lanes, ()) if x in features)
+            return replace(level, name=name, features=level.features + extras)
     raise Error(f"the CPU {name!r} is older than x86-64-v2, the oldest level that opsetc supports")

@@ -6,20 +6,19 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 
-from opsetc.dtypes import FLOATS, OPAQUE
+from opsetc.dtypes import BYTES
 from opsetc.graph import Graph, Node, Shape, Value, dims
-from opsetc.relay_ops import arithmetic
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.movement import Expand, Take, Transpose
 from opsetc.relay_ops.shapes import View
 from opsetc.schedules import Group, Options, find_schedule
 from opsetc.schedules.bands import continues_chain
+from opsetc.schedules.injective import takes_vectors
 from opsetc.schedules.site import scattered_layout
 from opsetc.targets import Cpu
 
 MOST_NODES = 48  # in one group; LLVM's time grows faster than the length of a kernel
-_DIVISIONS = (arithmetic.Divide, arithmetic.Mod, arithmetic.FloorMod)  # on integers, they branch
 
 
 def fuse(graph: Graph, options: Options) -> dict[Node, Group]:
@@ -88,7 +87,7 @@ def _epilogue(
     shape, latest = anchor.outputs[0].shape, anchor.outputs[0]
     chain: list[Node] = []
     waiting: list[tuple[int, Node]] = []
-    length = 0
+    length, is_narrow = 0, False
     while latest not in in_memory and len(chain) < MOST_NODES and len(readers[latest]) <= MOST_NODES:
         for reader in readers[latest]:
             if (reader.serial, reader) not in waiting:
@@ -100,16 +99,15 @@ def _epilogue(
         if node in taken or not _runs_on_vectors(node, shape, {anchor, *chain}):
             break
         chain.append(node)
-        if not waiting and latest.dtype != "bool":
-            length = len(chain)
+        # Once the result is bytes, what merely widens it again is left to its reader.
+        if not waiting and latest.dtype != "bool" and not (is_narrow and latest.dtype in ("int32", "int64")):
+            length, is_narrow = len(chain), latest.dtype in BYTES
     return chain[:length]
 
 
 def _runs_on_vectors(node: Node, shape: Shape, inner: set[Node]) -> bool:
     """Whether an epilogue that already holds `inner`, and works on results of `shape`, can take `node`."""
-    if not isinstance(node.op, Elementwise) or node.outputs[0].shape != shape or node.outputs[0].dtype in OPAQUE:
-        return False
-    if isinstance(node.op, _DIVISIONS) and node.outputs[0].dtype not in FLOATS:
+    if not takes_vectors(node) or node.outputs[0].shape != shape:
         return False
     return all(
         (not x.rank or x.shape[-1] in (1, shape[-1])) and (x.dtype != "bool" or x.node in inner) for x in node.inputs
@@ -123,19 +121,21 @@ def _operand_nodes(
     gathers of an upsampling."""
     members, found = set(epilogue), []
     pending = [x for node in epilogue for x in node.inputs]
-    while pending:
+    while pending and len(found) < MOST_NODES:
         x = pending.pop()
         if not x.node or x.node in members or x.node in taken or x in in_memory or not members.issuperset(readers[x]):
             continue
-        shape, is_direct = epilogue[0].outputs[0].shape, all(reader in epilogue for reader in readers[x])
+        shape, is_direct = epilogue[0].outputs[0].shape, all(isinstance(y.op, Elementwise) for y in readers[x])
         gathers_rows = isinstance(x.op, Take) and x.op.axis < x.inputs[0].rank - 1 and x.dtype != "bool"
         if gathers_rows and (x.shape == shape or not is_direct):
             pending.append(x.inputs[0])
-        elif not (is_direct and _runs_on_vectors(x.node, shape, set())):
+        elif is_direct and _runs_on_vectors(x.node, shape, set()):
+            pending += x.inputs
+        else:
             continue
         members.add(x.node)
         found.append(x.node)
-    return found[::-1]
+    return sorted(found, key=lambda node: node.serial)
 
 
 def _scatter(group: Group, readers: dict[Value, list[Node]], in_memory: set[Value], lanes: int) -> list[Node]:

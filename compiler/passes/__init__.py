@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from opsetc.graph import Graph
-from opsetc.passes import algebra, demand, fake_quantization, kernel_forms, layout, patterns, quantization
+from opsetc.passes import algebra, demand, fake_quantization, kernel_forms, layout, patterns, quantization, tables
 from opsetc.progress import report
 
 PIPELINE: dict[str, Callable[[Graph], Graph]] = {
     "fake quantization": fake_quantization.make_integers_real,
     "layout": layout.layout,
     "quantization": quantization.quantization,
+    "tables": tables.tables,
     "rounding": quantization.rounding,
     "patterns": patterns.patterns,
     "algebra": algebra.algebra,

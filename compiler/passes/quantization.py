@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from opsetc.dtypes import Array, value_range
+from opsetc.dtypes import BYTES, Array, value_range
 from opsetc.graph import Node, Value, constant
 from opsetc.passes import layout
 from opsetc.passes.patterns import operand_pairs
@@ -20,8 +20,6 @@ from opsetc.relay_ops.movement import Transpose
 from opsetc.relay_ops.pooling import Pool
 from opsetc.relay_ops.quantization import Dequantize, Quantize
 from opsetc.relay_ops.shapes import View, reshape
-
-BYTES = ("int8", "uint8")
 
 quantization = Pass()
 rounding = Pass()  # after integer layers have taken the dequantised tensors that they can

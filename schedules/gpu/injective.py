@@ -9,6 +9,7 @@ from opsetc.graph import Value, dims
 from opsetc.relay_ops.kernel import Expr, broadcast_index
 from opsetc.relay_ops.movement import is_inside
 from opsetc.schedules import injective as cpu
+from opsetc.schedules import lookup as cpu_lookup
 from opsetc.schedules import transposition as cpu_transposition
 from opsetc.schedules.costs import typical
 from opsetc.schedules.gpu.dialect import HostOnly
@@ -33,6 +34,7 @@ def program(site: GpuSite) -> None:
 
 @instead_of(cpu.injective)
 @instead_of(cpu.pad)
+@instead_of(cpu_lookup.lookup)
 def injective(site: GpuSite) -> None:
     code, (out,), (result,) = site.code, site.outputs, site.group.outputs
     if not cpu.is_elementwise(site):

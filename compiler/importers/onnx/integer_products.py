@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsetc.dtypes import INTEGERS, SMALL_FLOATS
+from opsetc.dtypes import BYTES, INTEGERS, SMALL_FLOATS
 from opsetc.graph import Value, constant, dims, require
 from opsetc.importers.onnx.convolution import convolution_attributes, grouped_weights
 from opsetc.importers.onnx.node import OnnxNode, converts
@@ -21,8 +21,6 @@ from opsetc.relay_ops.quantization import Quantize, saturate
 from opsetc.relay_ops.reductions import reduce
 from opsetc.relay_ops.shapes import reshape, unsqueeze
 from opsetc.relay_ops.windows import Window, channels_first, channels_last
-
-BYTES = ("int8", "uint8")
 
 
 def _scalar(x: Value, what: str) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opsetc.dtypes import FLOATS, TABLE
+from opsetc.dtypes import BYTES, FLOATS, TABLE
 from opsetc.graph import Value, constant, require
 from opsetc.importers.tflite import fixed_point, interpolated
 from opsetc.importers.tflite.fixed_point import apply_multiplier, multiply, rescale, rounding_shift, split_multiplier
@@ -23,7 +23,7 @@ from opsetc.importers.tflite.quantization import (
     tabulated,
     through_floats,
 )
-from opsetc.importers.tflite.tensors import EIGHT_BITS, Tensor
+from opsetc.importers.tflite.tensors import Tensor
 from opsetc.relay_ops import activations, arithmetic, transcendental
 from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.arithmetic import Divide, like, where
@@ -51,7 +51,7 @@ _RELUS = {"RELU": BOUNDS[RELU], "RELU6": BOUNDS[RELU6], "RELU_N1_TO_1": BOUNDS[R
 
 
 def _has_16_bits(x: Tensor) -> bool:
-    return x.quantization is not None and x.dtype not in EIGHT_BITS
+    return x.quantization is not None and x.dtype not in BYTES
 
 
 @converts(*_FUNCTIONS)
@@ -97,7 +97,7 @@ def absolute(op: Operator, x: Tensor) -> Value:
 
 def _table_of_steps(op: Operator, x: Tensor, function: Callable[[Value], Value]) -> Value:
     """`function` goes from the input's distance from its zero point to the output's."""
-    require(x.dtype in EIGHT_BITS, "16-bit quantisation is not supported for this op")
+    require(x.dtype in BYTES, "16-bit quantisation is not supported for this op")
     return tabulated(x.value, lambda codes: stored(function(centred(Tensor(codes, x.quantization))), op.output))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opsetc.dtypes import FLOATS
+from opsetc.dtypes import BYTES, FLOATS
 from opsetc.graph import Dim, Value, dims, require
 from opsetc.importers.tflite.operator import Operator, converts
 from opsetc.importers.tflite.products import (
@@ -23,7 +23,7 @@ from opsetc.importers.tflite.products import (
     with_bias,
 )
 from opsetc.importers.tflite.quantization import activated, centred, fused_bounds, requantized, round_away, stored
-from opsetc.importers.tflite.tensors import EIGHT_BITS, Tensor
+from opsetc.importers.tflite.tensors import Tensor
 from opsetc.relay_ops.conversion import cast
 from opsetc.relay_ops.convolution import convolve_transposed
 from opsetc.relay_ops.declaration import require_rank, require_type, same_size
@@ -149,8 +149,8 @@ def batch_matmul(op: Operator, a: Tensor, b: Tensor) -> Value:
     right = Tensor(move_axis(b.value, -1, -2) if op["adj_y"] else b.value, b.quantization)
     if not right.quantization:
         return BatchMatMul()(left.value, right.value)
-    scales = channel_scales(b, b.rank - 1 - op["adj_y"]) if b.dtype in EIGHT_BITS else b.scale
-    if b.dtype in EIGHT_BITS and all(size == 1 for size in right.shape[:-2]):
+    scales = channel_scales(b, b.rank - 1 - op["adj_y"]) if b.dtype in BYTES else b.scale
+    if b.dtype in BYTES and all(size == 1 for size in right.shape[:-2]):
         weights = Tensor(move_axis(reshape(right.value, right.shape[-2:]), 0, 1), replace(right.quantization, axis=0))
         left = Tensor(unsqueeze(left.value, *range(b.rank - a.rank)), left.quantization)
         if a.dtype in FLOATS:

@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opsetc.dtypes import FLOATS, Array
+from opsetc.dtypes import BYTES, FLOATS, Array
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, dims, require
 from opsetc.importers.tflite.fixed_point import shift_right
 from opsetc.importers.tflite.quantization import round_away
-from opsetc.importers.tflite.tensors import EIGHT_BITS, Quantization, Tensor
+from opsetc.importers.tflite.tensors import Quantization, Tensor
 from opsetc.relay_ops.arithmetic import Abs, at_least, at_most, clip, equal, where
 from opsetc.relay_ops.conversion import cast
 from opsetc.relay_ops.convolution import convolve
@@ -40,7 +40,7 @@ def dense(x: Value, weights: Value, convolver: Convolver) -> Value:
 
 
 def _quantization(weights: Tensor) -> Quantization:
-    require_type(weights, EIGHT_BITS, "the weights")
+    require_type(weights, BYTES, "the weights")
     if weights.quantization is None:
         raise ModelError(f"the weights {weights} have no scale")
     return weights.quantization

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opsetc.dtypes import FLOATS, value_range
+from opsetc.dtypes import BYTES, FLOATS, value_range
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, require
 from opsetc.importers.tflite.fixed_point import rescale
 from opsetc.importers.tflite.operator import Operator, converts
-from opsetc.importers.tflite.tensors import EIGHT_BITS, QUANTIZED, Declaration, Quantizable, Tensor
+from opsetc.importers.tflite.tensors import QUANTIZED, Declaration, Quantizable, Tensor
 from opsetc.relay_ops.activations import Clamp, Relu, Sigmoid
 from opsetc.relay_ops.arithmetic import Divide, Round, clip, like, where
 from opsetc.relay_ops.conversion import cast
@@ -115,7 +115,7 @@ def through_floats(x: Tensor, output: Declaration, function: Callable[[Value], V
     def entry(codes: Value) -> Value:
         return stored(round_away(function(dequantized(Tensor(codes, x.quantization))) * (1 / output.scale)), output)
 
-    return tabulated(x.value, entry) if x.dtype in EIGHT_BITS else entry(x.value)
+    return tabulated(x.value, entry) if x.dtype in BYTES else entry(x.value)
 
 
 def in_scale_of(x: Tensor, output: Declaration) -> Value:

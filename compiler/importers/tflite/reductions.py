@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from opsetc.dtypes import BOOLEAN, FLOATS, value_range
+from opsetc.dtypes import BOOLEAN, BYTES, FLOATS, value_range
 from opsetc.graph import Dim, Value, constant, dims, require, vector
 from opsetc.importers.tflite import fixed_point, interpolated
 from opsetc.importers.tflite.fixed_point import apply_multiplier, rounding_shift, shift_left, split_multiplier
 from opsetc.importers.tflite.operator import Operator, converts
 from opsetc.importers.tflite.quantization import activated, centred, dequantized, requantized, round_away, stored
-from opsetc.importers.tflite.tensors import EIGHT_BITS, Tensor
+from opsetc.importers.tflite.tensors import Tensor
 from opsetc.limits import MAX_RANK
 from opsetc.relay_ops.arithmetic import at_least, at_most, where
 from opsetc.relay_ops.conversion import cast
@@ -84,9 +84,9 @@ def softmax(op: Operator, x: Tensor) -> Value:
     if not x.quantization:
         require_type(x, FLOATS)
         return Softmax(axis)(x.value if op["beta"] == 1 else x.value * op["beta"])
-    if x.dtype not in EIGHT_BITS:
+    if x.dtype not in BYTES:
         return interpolated.softmax(x, op.output, op["beta"], axis)
-    require(op.output.dtype in (*EIGHT_BITS, "int16"), f"{op.output} must be quantised, like the input")
+    require(op.output.dtype in (*BYTES, "int16"), f"{op.output} must be quantised, like the input")
     require(0 < op["beta"] < np.inf, "beta must be positive")
     codes = cast(x.value, "int32")
     powers = take(_powers(float(x.scale) * op["beta"]), reduce("max", codes, [axis], keep_dims=True) - codes)
@@ -125,7 +125,7 @@ def l2_normalization(op: Operator, x: Tensor) -> Value:
     if not x.quantization:
         require_type(x, FLOATS)
         return activated(op, x.value / at_least(l2_norm(x.value, axes, keep_dims=True), _SMALLEST_NORM))
-    require(x.dtype in EIGHT_BITS, "16-bit quantisation is not supported for this op")
+    require(x.dtype in BYTES, "16-bit quantisation is not supported for this op")
     steps = centred(x)
     significand, exponent = fixed_point.inverse_root(reduce("sum", steps * steps, axes, keep_dims=True))
     if x.dtype == "uint8":

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opsetc.dtypes import Array, value_range
+from opsetc.dtypes import BYTES, Array, value_range
 from opsetc.errors import ModelError
 from opsetc.graph import Dim, TensorType, Value, require
 from opsetc.graph.types import Typed
 
-EIGHT_BITS = ("int8", "uint8")
-QUANTIZED = (*EIGHT_BITS, "int16", "uint16")
+QUANTIZED = (*BYTES, "int16", "uint16")
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,59 @@
+"""Element-wise ops that lead from one tensor of bytes to another become a table, as a quantised SiLU does."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opsetc.dtypes import BYTES
+from opsetc.graph import Node, Value, constant
+from opsetc.passes.rewriting import Pass
+from opsetc.relay_ops.activations import Clamp, Relu
+from opsetc.relay_ops.arithmetic import Add, Maximum, Minimum, Multiply, Subtract
+from opsetc.relay_ops.conversion import Cast
+from opsetc.relay_ops.elementwise import Elementwise
+from opsetc.relay_ops.movement import take
+from opsetc.relay_ops.quantization import Dequantize, Quantize
+from opsetc.schedules.injective import takes_vectors
+from opsetc.schedules.lookup import ENTRIES, is_lookup
+
+MOST_NODES = 128  # behind one table, so that the pass takes linear time
+# A few of these cost less in their producer's kernel than a table does in its own.
+_CHEAP = (Add, Cast, Clamp, Dequantize, Maximum, Minimum, Multiply, Quantize, Relu, Subtract)
+
+tables = Pass()
+
+
+def _function_of_bytes(last: Node) -> tuple[Value, list[Node]] | None:
+    """The one tensor of bytes that `last` is worked out from, and the nodes between them in order.
+
+    Divisions of integers stay out, since an entry that no run needs could divide by zero.
+    """
+    nodes, sources = {last}, set()
+    pending = list(last.inputs)
+    while pending and len(nodes) <= MOST_NODES:
+        x = pending.pop()
+        if x.node in nodes or (x.foldable and x.size == 1):
+            continue
+        if x.node and not x.foldable and is_lookup(x.node):
+            pending.append(x.inputs[1])
+        elif x.node and not x.foldable and takes_vectors(x.node) and x.dtype not in BYTES:
+            pending += x.inputs
+        elif x.dtype in BYTES and x.shape == last.outputs[0].shape:
+            sources.add(x)
+            continue
+        else:
+            return None
+        nodes.add(x.node)
+    return None if pending or len(sources) != 1 else (sources.pop(), sorted(nodes, key=lambda node: node.serial))
+
+
+@tables.rule(Elementwise)
+def tabulate(node: Node) -> Value | None:
+    found = _function_of_bytes(node) if node.outputs[0].dtype in BYTES and takes_vectors(node) else None
+    if not found or all(isinstance(x.op, _CHEAP) for x in found[1]):
+        return None
+    source, nodes = found
+    known = {source: np.arange(ENTRIES).astype(source.dtype)}
+    for step in nodes:
+        (known[step.outputs[0]],) = step.evaluate([known[x] if x in known else x.array().ravel() for x in step.inputs])
+    return take(constant(known[node.outputs[0]]), source)

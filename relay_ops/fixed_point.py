@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 
 from opsetc.dtypes import Array
+from opsetc.graph import TensorType, Value
 from opsetc.relay_ops.declaration import INTERNAL, op
-from opsetc.relay_ops.elementwise import Binary, Unary
-from opsetc.relay_ops.kernel import Expr, maximum, minimum
+from opsetc.relay_ops.elementwise import Binary, Elementwise, Unary
+from opsetc.relay_ops.kernel import Expr, maximum, minimum, select
 from opsetc.relay_ops.kernel.dialect import dialect
-from opsetc.relay_ops.kernel.expr import unify
+from opsetc.relay_ops.kernel.expr import let, unify
 
 
 @op(INTERNAL)
@@ -24,21 +26,48 @@ class HighMultiply(Binary):
         a, b = unify(a, b)
         if (native := dialect.get().native("HighMultiply", a, b)) is not None:
             return native
-        if a.lanes < 4 or a.lanes % 2:
-            return ((a.astype("int64") * b.astype("int64") + 2**30) >> 31).astype("int32")
-        return _high_halves_of_pairs(a.bitcast("int64"), b.bitcast("int64"))
+        return _high_halves(a, b, lambda product: (product + 2**30) << 1)
 
     def reference(self, a: Array, b: Array) -> Any:
         return ((a.astype("int64") * b + 2**30) >> 31).astype("int32")
 
 
-def _high_halves_of_pairs(a: Expr, b: Expr) -> Expr:
-    """x86 multiplies the even lanes of two vectors in place, which saves widening them and narrowing the result."""
-    even = (((a << 32) >> 32) * ((b << 32) >> 32) + 2**30) << 1
-    odd = ((a >> 32) * (b >> 32) + 2**30) << 1
-    lanes = 2 * a.lanes
+def _high_halves(a: Expr, b: Expr, adjust: Callable[[Expr], Expr] = lambda product: product) -> Expr:
+    """The upper 32 bits of the adjusted products."""
+    lanes = a.lanes
+    if lanes < 4 or lanes % 2:
+        return (adjust(a.astype("int64") * b.astype("int64")) >> 32).astype("int32")
+    # x86 multiplies the even lanes of two vectors in place, which saves widening them and narrowing the result.
+    a, b = a.bitcast("int64"), b.bitcast("int64")
+    even, odd = adjust(((a << 32) >> 32) * ((b << 32) >> 32)), adjust((a >> 32) * (b >> 32))
     order = [lane + lanes if lane % 2 else lane + 1 for lane in range(lanes)]
     return even.bitcast("int32").shuffle(order, odd.bitcast("int32"))
+
+
+@op(INTERNAL)
+class Rescale(Elementwise):
+    """((x * factor >> 30) + addend) >> count, with one addend for negative products and one for the others.
+
+    It takes half the instructions of `HighMultiply` and `RoundingShift`, but only for an `x` below `LIMIT` in
+    magnitude, addends below 2^30, and a count from 0 to 31.
+    """
+
+    LIMIT: ClassVar[int] = 2**29
+    types = ("int32",)
+
+    def infer(self, x: Value, factor: Value, if_negative: Value, otherwise: Value, count: Value) -> TensorType:
+        return self.broadcast_type(x, factor, if_negative, otherwise, count)
+
+    def scalar(self, *operands: Expr) -> Expr:
+        x, factor, if_negative, otherwise, count = unify(*operands)
+        product = dialect.get().native("HighMultiplyDown", x << 1, factor)
+        if product is None:
+            product = let(x << 2, lambda x: _high_halves(x, factor))
+        return let(product, lambda product: (product + select(product < 0, if_negative, otherwise)) >> count)
+
+    def reference(self, x: Array, factor: Array, if_negative: Array, otherwise: Array, count: Array) -> Any:
+        product = x.astype("int64") * factor // 2**30
+        return (product + np.where(product < 0, if_negative, otherwise)) >> count
 
 
 @op(INTERNAL)

@@ -9,7 +9,7 @@ from opsetc.dtypes import FLOATS, OPAQUE
 from opsetc.graph import Dim, Node, Shape, Value, dims
 from opsetc.relay_ops.arithmetic import Divide, FloorMod, Mod
 from opsetc.relay_ops.elementwise import Elementwise
-from opsetc.relay_ops.fixed_point import HighMultiply
+from opsetc.relay_ops.fixed_point import HighMultiply, Rescale
 from opsetc.relay_ops.kernel import Expr, Index, Tensor, broadcast_index, lift
 from opsetc.relay_ops.movement import is_inside
 from opsetc.schedules.costs import typical
@@ -47,7 +47,9 @@ def injective(site: Site) -> None:
     is_short = len(shape) > 1 and isinstance(shape[-1], int) and 4 <= shape[-1] < 16 * site.cpu.lanes
     has_shortcut = any(isinstance(node.op, Mod | FloorMod) for node in site.group.nodes)  # that only vectors can take
     # LLVM widens the products of fixed-point arithmetic to 64-bit lanes, if it vectorises them at all.
-    is_fixed_point = any(isinstance(node.op, HighMultiply) for node in site.group.nodes) and _suits_vectors(site)
+    is_fixed_point = any(isinstance(node.op, HighMultiply | Rescale) for node in site.group.nodes) and _suits_vectors(
+        site
+    )
     wants_vectors = is_fixed_point or (is_float and (is_short or has_shortcut))
     if shape and wants_vectors and all(x.shape[-1] in (1, shape[-1]) for x in views.values()):
         for row, first, end in row_pieces(site.code, shape[:-1], shape[-1]):

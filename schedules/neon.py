@@ -15,6 +15,8 @@ class NeonDialect(Dialect):
             return None
         if operation == "HighMultiply":  # it saturates, as gemmlowp does, but only if both are the lowest integer
             return _by_vectors("sqrdmulh", a, b)
+        if operation == "HighMultiplyDown":
+            return _by_vectors("sqdmulh", a, b)
         if operation == "ShiftTiesAway":  # srshl sends ties up, so negative numbers that are to be shifted lose 1
             a = let(a, lambda a: intrinsic("llvm.sadd.sat", a, (a & -b) >> 31))
         return _by_vectors("srshl", *unify(a, -b))

@@ -78,7 +78,10 @@ class Dialect:
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
 
     def native(self, operation: str, a: Expr, b: Expr) -> Expr | None:
-        """The target's own instruction for Max, Min, HighMultiply, ShiftTiesUp or ShiftTiesAway, if it has one."""
+        """The target's own instruction, if it has one.
+
+        The operations are Max, Min, ShiftTiesUp, ShiftTiesAway, HighMultiply, and HighMultiplyDown, which rounds down.
+        """
         return None
 
     def address(self, element: Any) -> Any:

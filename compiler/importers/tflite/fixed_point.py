@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike
 from opsetc.dtypes import Array
 from opsetc.graph import Value, constant, require
 from opsetc.graph.nodes import ValueLike
+from opsetc.importers.tflite.magnitudes import magnitude
 from opsetc.relay_ops.arithmetic import Abs, at_least, clip, equal, like, where
 from opsetc.relay_ops.bitwise import BitwiseAnd, BitwiseLeftShift, BitwiseRightShift
 from opsetc.relay_ops.conversion import cast
-from opsetc.relay_ops.fixed_point import BitLength, HighMultiply, RoundingShift
+from opsetc.relay_ops.fixed_point import BitLength, HighMultiply, Rescale, RoundingShift
 
 INT32_MAX = 2**31 - 1
 
@@ -36,11 +37,29 @@ def rescale(x: Value, real: ArrayLike, ties_away: bool = True) -> Value:
     """`x * real`, rounded as the reference kernels do. `real` may hold one number for each index of the last axis."""
     significand, exponent = split_multiplier(real)
     if x.dtype == "int32":
-        return apply_multiplier(x, significand, exponent, ties_away)
+        return rescale_small(x, real, ties_away) or apply_multiplier(x, significand, exponent, ties_away)
     # Sums of 16-bit products get a 16-bit multiplier, and one rounding.
     shift = (15 - exponent).astype("int64")
     require(np.all(shift > 0), "the scales are too far apart for fixed-point arithmetic")
     return cast(shift_right(x * short_significand(significand) + (1 << (shift - 1)), shift), "int32")
+
+
+def rescale_small(x: Value, real: ArrayLike, ties_away: bool, offset: int = 0) -> Value | None:
+    """`rescale(x) + offset` in one step, if the numbers are sure to be small enough for that.
+
+    With a count of c, the two roundings of t = x * significand >> 30 are ((t + 1 >> 1) + 2^(c - 1)) >> c, which is
+    (t + 1 + 2^c) >> (c + 1). Ties go away from zero if a negative number loses 1 between the roundings.
+    """
+    significand, exponent = split_multiplier(real)
+    if x.dtype != "int32" or np.any(exponent > 0) or magnitude(x) >= Rescale.LIMIT:
+        return None
+    count = -exponent.astype("int64")
+    addend = 1 + (count > 0) * 2**count + offset * 2 ** (count + 1)
+    if np.any(np.abs(addend) + 2 >= 2**30):
+        return None
+    usual = like(x, addend)
+    if_negative = like(x, addend - 2 * (count > 0)) if ties_away else usual
+    return Rescale()(x, like(x, significand), if_negative, usual, like(x, count + 1))
 
 
 def short_significand(significand: Array) -> Array:

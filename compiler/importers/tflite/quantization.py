@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from opsetc.dtypes import BYTES, FLOATS, value_range
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, require
-from opsetc.importers.tflite.fixed_point import rescale
+from opsetc.importers.tflite.fixed_point import rescale, rescale_small
 from opsetc.importers.tflite.operator import Operator, converts
 from opsetc.importers.tflite.tensors import QUANTIZED, Declaration, Quantizable, Tensor
 from opsetc.relay_ops.activations import Clamp, Relu, Sigmoid
@@ -77,8 +77,11 @@ def stored(steps: Value, output: Declaration, bounds: Bounds = BOUNDS[NONE]) -> 
 def requantized(x: Value, real: ArrayLike, output: Declaration, bounds: Bounds = BOUNDS[NONE]) -> Value:
     """The integers `x * real`, stored as `output`."""
     # The two roundings differ only on negative numbers, which a ReLU removes.
-    keeps_negatives = stored_range(output, bounds)[0] < output.zero_point
-    return stored(rescale(x, real, ties_away=keeps_negatives), output, bounds)
+    low, high = stored_range(output, bounds)
+    keeps_negatives = low < output.zero_point
+    if codes := rescale_small(x, real, keeps_negatives, output.zero_point):
+        return cast(clip(codes, low, high), output.dtype)
+    return stored(rescale(x, real, keeps_negatives), output, bounds)
 
 
 def product_ratio(a: Quantizable, b: Quantizable, output: Quantizable) -> np.float32:

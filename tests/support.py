@@ -8,10 +8,14 @@ import pytest
 
 import opsetc
 from opsetc.graph import Graph, Value, dims, parameter
+from opsetc.targets import resolve_target
+from opsetc.targets.cpus import LEVELS
 from opsetc.testing import assert_close
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
+HOST = resolve_target("host")
+CPU_TARGETS = ["host", *(name for name, cpu in LEVELS.items() if set(cpu.features) < set(HOST.features))]
 
 
 def arrays_of(path, end):

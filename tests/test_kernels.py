@@ -20,13 +20,9 @@ from opsetc.relay_ops.pooling import pool
 from opsetc.relay_ops.softmax import Attention, Softmax
 from opsetc.relay_ops.windows import Window, channels_last
 from opsetc.schedules.toom_cook import MOST_POINTS, ToomCook
-from opsetc.targets import resolve_target
-from opsetc.targets.cpus import LEVELS
-from support import check, model_of, noise
+from support import CPU_TARGETS, HOST, check, model_of, noise
 
-HOST = resolve_target("host")
-TARGETS = ["host", *(name for name, cpu in LEVELS.items() if set(cpu.features) < set(HOST.features))]
-targets = st.sampled_from(TARGETS)
+targets = st.sampled_from(CPU_TARGETS)
 
 
 channel_counts = st.sampled_from([9, 16, 17, 40, 64])
@@ -124,7 +120,7 @@ def test_matmul_of_inputs(rows, depth, columns, transpose_a, transpose_b, is_ope
     check(lambda a, b: Gelu()(MatMul(transpose_a, transpose_b)(a, b)), a, b, shapes=shapes, target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", CPU_TARGETS)
 @pytest.mark.parametrize(
     ("algorithm", "rows", "depth", "columns"), [("direct", 31, 2304, 100), ("strassen", 101, 264, 384)]
 )
@@ -206,7 +202,7 @@ def test_pooling(axes, channels, dtype, target):
     check(lambda x: [pool("max", x, axes), pool("sum", x, axes)], x, target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", CPU_TARGETS)
 def test_rows_of_any_length(target):
     arrays = [noise(3, 2, n) * 30 + 1000 for n in (8, 17, 64, 1001, 77)]
     ops = Softmax(-1), Standardize((2,), 1e-5), Standardize((1, 2), 1e-5)

@@ -243,7 +243,7 @@ def test_ops_on_floats_and_plain_integers(tmp_path):
     net.op("HASHTABLE_LOOKUP", [rows, c([-4, 0, 2, 7]), x], [FLOAT, Spec("uint8")])
     spectrum = net.op("RFFT2D", [x, c([4, 8])], Spec("complex64"), inner=True)
     spectrum = net.op("RESHAPE", [spectrum, c([2, -1])], Spec("complex64"), inner=True)
-    for kind in ("COMPLEX_ABS", "IMAG", "REAL"):
+    for kind in ("CAST", "COMPLEX_ABS", "IMAG", "REAL"):
         net.op(kind, [spectrum], FLOAT)
     corners = np.abs(noise(12, 4)) + np.float32([0, 0, 3, 3])
     boxes = [net.input(corners), net.input(np.abs(noise(12))), c(8), c(0.5), c(0.1)]

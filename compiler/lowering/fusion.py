@@ -8,9 +8,12 @@ from collections.abc import Iterator
 
 from opsetc.dtypes import BYTES
 from opsetc.graph import Graph, Node, Shape, Value, dims
+from opsetc.relay_ops.arithmetic import Subtract
+from opsetc.relay_ops.conversion import Cast
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.movement import Expand, Take, Transpose
+from opsetc.relay_ops.quantization import Dequantize
 from opsetc.relay_ops.shapes import View
 from opsetc.schedules import Group, Options, find_schedule
 from opsetc.schedules.bands import continues_chain
@@ -19,6 +22,7 @@ from opsetc.schedules.site import scattered_layout
 from opsetc.targets import Cpu
 
 MOST_NODES = 48  # in one group; LLVM's time grows faster than the length of a kernel
+_WIDENING = (Cast, Subtract, Dequantize)
 
 
 def fuse(graph: Graph, options: Options) -> dict[Node, Group]:
@@ -55,8 +59,32 @@ def fuse(graph: Graph, options: Options) -> dict[Node, Group]:
             group.nodes.insert(0, node)
             group_of[node] = group
     groups = sorted(set(group_of.values()), key=lambda group: group.nodes[-1].serial)
+    widenings = {x.outputs[0]: list(x.nodes) for x in groups if _widens_bytes(x) and x.outputs[0] not in in_memory}
+    for group in groups:
+        _repeat_widenings(group, widenings)
     chained = groups if options.gpu else _chained(groups, readers, in_memory, group_of, cpu)
     return {group.nodes[-1]: group for group in chained}
+
+
+def _widens_bytes(group: Group) -> bool:
+    """Whether all that a group does is to turn one tensor of bytes into the wider numbers that they stand for."""
+    if not all(isinstance(node.op, _WIDENING) and takes_vectors(node) for node in group.nodes):
+        return False
+    sources = [x for node in group.nodes for x in node.inputs if x.node not in group.nodes and x.size != 1]
+    is_wider = group.outputs[0].dtype in ("int32", "float32")
+    return is_wider and len(sources) == 1 and sources[0].dtype in BYTES and sources[0].shape == group.outputs[0].shape
+
+
+def _repeat_widenings(group: Group, widenings: dict[Value, list[Node]]) -> None:
+    """Each reader that can reads the bytes itself. The wide tensor is then written only if another one needs it."""
+    found = find_schedule(group.anchor)
+    assert found
+    start = 0 if found.inlines_producers else group.nodes.index(group.anchor) + 1
+    for x in dict.fromkeys(x for node in group.nodes[start:] for x in node.inputs if x in widenings):
+        readers = [node for node in group.nodes if x in node.inputs]
+        in_epilogue = x.shape == group.anchor.outputs[0].shape and all(map(takes_vectors, readers))
+        if x.node not in group.nodes and (found.inlines_producers or in_epilogue):
+            group.nodes[start:start] = widenings[x]
 
 
 def _chained(
@@ -99,8 +127,10 @@ def _epilogue(
         if node in taken or not _runs_on_vectors(node, shape, {anchor, *chain}):
             break
         chain.append(node)
-        # Once the result is bytes, what merely widens it again is left to its reader.
-        if not waiting and latest.dtype != "bool" and not (is_narrow and latest.dtype in ("int32", "int64")):
+        # Once the result is bytes, it goes to memory as that, unless it ends as floats that only one node reads.
+        is_shared = isinstance(node.op, Dequantize) and len(readers[latest]) > 1
+        is_widened = is_narrow and (is_shared or latest.dtype in ("int32", "int64"))
+        if not waiting and latest.dtype != "bool" and not is_widened:
             length, is_narrow = len(chain), latest.dtype in BYTES
     return chain[:length]
 

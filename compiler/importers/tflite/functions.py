@@ -139,7 +139,8 @@ def hard_swish(op: Operator, x: Tensor) -> Value:
     return _table_of_steps(op, x, steps_of)
 
 
-@converts("CAST", plain=True)
+@converts("CAST", plain=True, takes_complex=True)
 def convert(op: Operator, x: Value) -> Value:
+    """Of a complex number, the real part is kept."""
     require(op.output.dtype in TABLE, f"{op.output} has a type that is not supported")
     return cast(x, op.output.dtype)

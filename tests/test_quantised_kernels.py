@@ -1,0 +1,129 @@
+"""The short cuts on quantised tensors: tables, and rescaling in one step."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from litert_oracle import Net, Spec
+
+import opsetc
+from opsetc.graph import constant, parameter
+from opsetc.importers.tflite.fixed_point import rescale, rescale_small, split_multiplier
+from opsetc.importers.tflite.magnitudes import magnitude
+from opsetc.passes import optimise
+from opsetc.relay_ops.activations import Relu, Sigmoid
+from opsetc.relay_ops.conversion import cast
+from opsetc.relay_ops.integer_convolution import multiply_integers
+from opsetc.relay_ops.movement import take
+from opsetc.relay_ops.quantization import Dequantize, Quantize
+from opsetc.relay_ops.reductions import reduce
+from support import CPU_TARGETS, check, model_of
+
+byte_types = st.sampled_from(["int8", "uint8"])
+
+
+def all_bytes(dtype, *shape):
+    return np.random.default_rng(0).permutation(np.resize(np.arange(256), np.prod(shape))).astype(dtype).reshape(shape)
+
+
+def ops_left(build, *arrays):
+    return [node.op.name for node in optimise(model_of(build, *arrays).graph).nodes]
+
+
+@pytest.mark.parametrize("target", CPU_TARGETS)
+@settings(max_examples=6)
+@given(byte_types, byte_types, st.sampled_from([1, 7, 64, 333, 9001]), st.booleans())
+def test_bytes_are_looked_up(target, index_type, entry_type, length, is_open):
+    table, x = all_bytes(entry_type, 256), all_bytes(index_type, length)
+    shapes = {0: ["n"]} if is_open else None
+    check(lambda x: take(constant(table), x), x, want=table[x], shapes=shapes, target=target)
+
+
+def silu(x):
+    real = Dequantize()(x, np.float32(0.05), np.array(3, x.dtype))
+    gate = Quantize()(Sigmoid()(real), np.float32(1 / 256), np.uint8(0))
+    return Quantize()(real * Dequantize()(gate, np.float32(1 / 256), np.uint8(0)), np.float32(0.03), np.int8(-100))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_quantised_silu_is_one_table(dtype):
+    x = all_bytes(dtype, 2, 9, 31)
+    check(silu, x)
+    assert ops_left(silu, x) == ["Take"]
+
+
+def test_only_dear_functions_of_one_tensor_become_tables():
+    x = all_bytes("int8", 16, 16)
+    for build in (
+        lambda x, y: cast(Relu()(cast(x, "int32") - 3), "int8"),
+        lambda x, y: cast(Sigmoid()(cast(x, "float32") + cast(y, "float32")) * 100.0, "int8"),
+        lambda x, y: cast(Sigmoid()(cast(x, "float32") + np.arange(16, dtype="float32")) * 100.0, "int8"),
+        lambda x, y: cast(constant(100, "int32") // cast(x, "int32"), "int8"),
+    ):
+        assert "Take" not in ops_left(build, x, x)
+
+
+def rounded_twice(x, significand, exponent):
+    """gemmlowp's definition: ties go up in the product, and away from zero in the shift."""
+    high = (x.astype("int64") * significand + 2**30) >> 31
+    return np.sign(high) * ((2 * np.abs(high) + 2**-exponent) >> (1 - exponent))
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(0, 2**32), st.sampled_from([1, 5, 16, 40]), st.sampled_from([1, 2**13]), st.sampled_from(CPU_TARGETS)
+)
+def test_one_step_gives_both_roundings(seed, channels, factor, target):
+    rng = np.random.default_rng(seed)
+    # Short fractions make ties common.
+    fractions = np.where(rng.random(channels) < 0.5, rng.integers(4, 8, channels) / 8, rng.uniform(0.5, 1, channels))
+    ratios = rng.choice([-1, 1, 1], channels) * fractions * 2.0 ** -rng.choice([0, 1, 2, 3, 8, 20], channels)
+    x = np.concatenate([np.arange(-70, 70), [-(2**15), 2**15 - 1], rng.integers(-(2**15), 2**15, 200)])
+    x = np.repeat(x[:, None], channels, 1).astype("int16")
+    significand, exponent = split_multiplier(ratios)
+    want = rounded_twice(x.astype("int64") * factor, significand, exponent.astype("int64")) - 7
+    check(lambda x: rescale_small(cast(x, "int32") * factor, ratios, True, -7), x, want=np.int32(want), target=target)
+
+
+def test_numbers_that_may_be_large_take_both_steps():
+    x = np.int32([-(2**31) + 1, -(2**29), -1, 2**29, 2**31 - 1])
+    check(lambda x: rescale(x, 0.3 / 64), x, want=np.int32(rounded_twice(x, *map(int, split_multiplier(0.3 / 64)))))
+    assert rescale_small(parameter([5], "int32"), 0.3, True) is None
+
+
+def test_a_magnitude_holds_for_the_worst_input():
+    weights = constant(np.int8([[127, -128, 5], [1, 2, 3]]))
+
+    def build(x):
+        return rescale(multiply_integers(x, weights, -128) * 3 + 1000, 0.7) - 9
+
+    worst = np.int8([[127, -128, 127], [-128, 127, -128]])
+    (got,) = opsetc.interpret(model_of(build, worst), [worst]).values()
+    assert np.abs(got).max() <= magnitude(build(parameter(worst.shape, "int8"))) <= 3 * np.abs(got).max()
+
+
+@pytest.mark.parametrize("bias", [1000, 2**30])
+def test_a_gated_block_gives_litert_s_integers(tmp_path, bias):
+    """A convolution, SiLU and squeeze-and-excitation, as in EfficientNet. A dead channel's bias may be huge."""
+    net, rng = Net(), np.random.default_rng(0)
+    x = net.input(all_bytes("int8", 1, 9, 11, 24), (0.02, -3))
+    scales = np.append(rng.uniform(0.001, 0.003, 39), 0.1 / bias).astype("float32")
+    weights = net.constant(rng.integers(-127, 128, (40, 1, 1, 24), "int8"), (scales, [0] * 40, 0))
+    biases = net.constant([*range(39), bias], (scales * np.float32(0.02), [0] * 40, 0))
+    y = net.op("CONV_2D", [x, weights, biases], Spec("int8", (0.03, 5)), "Conv2D", stride_w=1, stride_h=1, inner=True)
+    gate = net.op("LOGISTIC", [y], Spec("int8", (1 / 256, -128)), inner=True)
+    y = net.op("MUL", [y, gate], Spec("int8", (0.017, -110)), "Mul", inner=True)
+    means = net.op("MEAN", [y, net.constant([1, 2])], Spec("int8", (0.004, -128)), "Reducer", keep_dims=True)
+    net.op("MUL", [y, means], Spec("int8", (0.008, -110)), "Mul")
+    net.check(tmp_path)
+    kernels = opsetc.compile(net.save(tmp_path)).description["kernels"]
+    assert sum(x["op"] == "Take" for x in kernels) == 1
+
+
+def test_readers_widen_bytes_for_themselves():
+    def build(x):
+        real = Dequantize()(x, np.float32(0.05), np.int8(3))
+        return real * reduce("sum", real, [0], keep_dims=True)
+
+    kernels = check(build, all_bytes("int8", 50, 24)).description["kernels"]
+    assert [x["op"] for x in kernels] == ["Reduce", "Multiply"]

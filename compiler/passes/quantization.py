@@ -16,10 +16,12 @@ from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.integer_convolution import IntegerConv, multiply_integers
 from opsetc.relay_ops.matmul import BatchMatMul
-from opsetc.relay_ops.movement import Transpose
+from opsetc.relay_ops.movement import Concat, ConstantPad, Crop, Take, Transpose
 from opsetc.relay_ops.pooling import Pool
 from opsetc.relay_ops.quantization import Dequantize, Quantize
 from opsetc.relay_ops.shapes import View, reshape
+
+FEWEST_NARROWED_OUTPUTS = 48  # the sums of windows cost as much as a whole vector of outputs
 
 quantization = Pass()
 rounding = Pass()  # after integer layers have taken the dequantised tensors that they can
@@ -55,10 +57,10 @@ def _as_integers(weights: Array) -> tuple[Array, Array] | None:
         if len(levels) == 1:
             continue
         largest = np.abs(levels).max()
-        # The smallest gap that is more than rounding noise is a whole number of steps, and nearly always one.
+        # The smallest gap that is more than rounding noise is a whole number of steps: one in a long row.
         gaps = np.diff(levels)
         gap = gaps.min(initial=largest, where=gaps > largest * 2.0**-16)
-        steps = np.rint(largest / gap * np.arange(1, 9))
+        steps = np.rint(largest / gap * np.arange(1, 256 * gap / largest + 1))
         ratios = levels[:, None] * (steps / largest)
         fitting = (steps <= 255) & (np.abs(ratios - np.rint(ratios)).max(0) < 1e-4)
         if not fitting.any():
@@ -98,10 +100,51 @@ def integer_maximum(node: Node) -> Value | None:
     return _dequantise(node.op(found[0], pads), *found[1:])
 
 
-@quantization.rule(Transpose)
-def transpose_integers(node: Node) -> Value | None:
-    found = _dequantised(node.inputs[0])
-    return _dequantise(node.op(found[0], node.inputs[1]), *found[1:]) if found else None
+@quantization.rule(Crop, Take, Transpose)
+def move_integers(node: Node) -> Value | None:
+    x, *others = node.inputs
+    if not (found := _dequantised(x)):
+        return None
+    if isinstance(node.op, Take):  # an index out of range gives 0, and not the zero point
+        indices, size = others[0].constant, x.shape[node.op.axis]
+        if indices is None or not isinstance(size, int) or np.any((indices < 0) | (indices >= size)):
+            return None
+    return _dequantise(node.op(found[0], *others), *found[1:])
+
+
+@quantization.rule(ConstantPad)
+def pad_integers(node: Node) -> Value | None:
+    x, fill, *amounts = node.inputs
+    if scalar_of(fill) != 0 or not (found := _dequantised(x)):
+        return None
+    integers, scale, zero_point = found
+    return _dequantise(node.op(integers, constant(zero_point, integers.dtype), *amounts), scale, zero_point)
+
+
+@quantization.rule(Quantize)
+def quantise_before_joining(node: Node) -> Value | None:
+    x, *parameters = node.inputs
+    is_plain = isinstance(x.op, Concat) and has_one_reader(x) and all(y.size == 1 for y in parameters)
+    if not (x.op and is_plain and x.shape == node.outputs[0].shape and any(map(_dequantised, x.inputs))):
+        return None
+    return x.op(*(node.op(part, *parameters) for part in x.inputs))
+
+
+@quantization.rule(IntegerConv)
+def narrow_the_weights(node: Node) -> Value | None:
+    """Bytes minus a zero point need nine bits, and 16-bit products are half as fast.
+
+    With an offset taken off each output's weights they fit in eight. That offset times a window's sum is put back.
+    """
+    x, weights, pads = node.inputs
+    if not (weights.foldable and weights.dtype == "int16" and weights.size != 0 and weights.shape[0] == 1):
+        return None
+    wide, within = weights.array(), tuple(range(2, weights.rank))
+    offsets = wide.min(within, keepdims=True).astype("int32") + 128
+    if wide.shape[1] < FEWEST_NARROWED_OUTPUTS or np.max(wide - offsets) > 127:
+        return None
+    sums, windows = (node.op(x, y.astype("int8"), pads) for y in (wide - offsets, np.ones_like(wide[:, :1])))
+    return sums + windows * offsets.ravel()
 
 
 @quantization.rule(Quantize)

@@ -157,3 +157,29 @@ class Numbers:
 
     def out(self, reach=3.0):
         return Spec(self.dtype, self.quantization(reach))
+
+
+def lstm_operands(net, mode, full, cells=6, depth=5, batch=2):
+    """All but the input. A `full` cell has coupled gates, peepholes, a projection and layer normalisation."""
+    rng, is_integer = np.random.default_rng(len(net.graph.tensors)), mode == "int8"
+    width = cells if is_integer or not full else 4  # LiteRT's integer peepholes need as many outputs as cells
+
+    def numbers(dtype, scale, *shape):
+        if mode == "float32" or (mode == "hybrid" and dtype != "int8"):
+            return net.constant(rng.uniform(-0.6, 0.6, shape).astype("float32"))
+        limit = 127 if dtype == "int8" else 9000
+        return net.constant(rng.integers(-limit, limit, shape).astype(dtype), (scale * rng.uniform(0.8, 1.2), 0))
+
+    def gates(count, *arguments):
+        return [None if full and i == 0 else numbers(*arguments) for i in range(count)]
+
+    weights = [*gates(4, "int8", 0.005, cells, depth), *gates(4, "int8", 0.005, cells, width)]
+    peepholes = (
+        gates(3, "int16" if is_integer else "int8", 5e-5 if is_integer else 0.005, cells) if full else [None] * 3
+    )
+    projection = [numbers("int8", 0.005, width, cells), numbers("int32", 1e-5, width)] if full else [None] * 2
+    hidden = Spec("int8", (0.008, 3), (batch, width)) if is_integer else Spec(shape=(batch, width))
+    memory = Spec("int16", (2**-11, 0), (batch, cells)) if is_integer else Spec(shape=(batch, cells))
+    norms = gates(4, "int16", 1e-4, cells) if full else [None] * 4
+    biases = gates(4, "int32", 1e-4, cells)
+    return [*weights, *peepholes, *biases, *projection, net.variable(hidden), net.variable(memory), *norms]

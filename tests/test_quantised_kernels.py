@@ -1,4 +1,4 @@
-"""The short cuts on quantised tensors: tables, and rescaling in one step."""
+"""The short cuts on quantised tensors: tables, rescaling in one step, and staying in 8 bits."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,12 @@ from opsetc.importers.tflite.magnitudes import magnitude
 from opsetc.passes import optimise
 from opsetc.relay_ops.activations import Relu, Sigmoid
 from opsetc.relay_ops.conversion import cast
-from opsetc.relay_ops.integer_convolution import multiply_integers
-from opsetc.relay_ops.movement import take
+from opsetc.relay_ops.convolution import convolve
+from opsetc.relay_ops.integer_convolution import convolve_integers, multiply_integers
+from opsetc.relay_ops.movement import concat, narrow, pad, take
 from opsetc.relay_ops.quantization import Dequantize, Quantize
 from opsetc.relay_ops.reductions import reduce
+from opsetc.relay_ops.windows import Window
 from support import CPU_TARGETS, check, model_of
 
 byte_types = st.sampled_from(["int8", "uint8"])
@@ -24,6 +26,10 @@ byte_types = st.sampled_from(["int8", "uint8"])
 
 def all_bytes(dtype, *shape):
     return np.random.default_rng(0).permutation(np.resize(np.arange(256), np.prod(shape))).astype(dtype).reshape(shape)
+
+
+def real(x, scale, zero_point):
+    return Dequantize()(x, np.float32(scale), np.array(zero_point, x.dtype))
 
 
 def ops_left(build, *arrays):
@@ -40,9 +46,8 @@ def test_bytes_are_looked_up(target, index_type, entry_type, length, is_open):
 
 
 def silu(x):
-    real = Dequantize()(x, np.float32(0.05), np.array(3, x.dtype))
-    gate = Quantize()(Sigmoid()(real), np.float32(1 / 256), np.uint8(0))
-    return Quantize()(real * Dequantize()(gate, np.float32(1 / 256), np.uint8(0)), np.float32(0.03), np.int8(-100))
+    gate = Quantize()(Sigmoid()(real(x, 0.05, 3)), np.float32(1 / 256), np.uint8(0))
+    return Quantize()(real(x, 0.05, 3) * real(gate, 1 / 256, 0), np.float32(0.03), np.int8(-100))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
@@ -122,8 +127,45 @@ def test_a_gated_block_gives_litert_s_integers(tmp_path, bias):
 
 def test_readers_widen_bytes_for_themselves():
     def build(x):
-        real = Dequantize()(x, np.float32(0.05), np.int8(3))
-        return real * reduce("sum", real, [0], keep_dims=True)
+        return real(x, 0.05, 3) * reduce("sum", real(x, 0.05, 3), [0], keep_dims=True)
 
     kernels = check(build, all_bytes("int8", 50, 24)).description["kernels"]
     assert [x["op"] for x in kernels] == ["Reduce", "Multiply"]
+
+
+def test_joins_crops_and_pads_stay_in_bytes():
+    def build(x, y):
+        grown = take(pad(narrow(real(x, 0.05, 3), 1, 1, 3), [0, 1, 0], [0, 0, 0]), np.arange(8) // 2, 1)
+        return Quantize()(concat([grown, real(y, 0.02, 9)], 2), np.float32(0.05), np.int8(3))
+
+    arrays = all_bytes("int8", 2, 5, 20), all_bytes("uint8", 2, 8, 7)
+    check(build, *arrays)
+    nodes = optimise(model_of(build, *arrays).graph).nodes
+    assert [node.inputs[0].dtype for node in nodes if node.outputs[0].dtype == "float32"] == ["uint8"]
+
+
+def test_an_index_out_of_range_still_gives_zero():
+    x = all_bytes("int8", 4)
+    check(lambda x: take(real(x, 0.5, 3), np.array([1, 9])), x, want=np.float32([0.5 * (int(x[1]) - 3), 0]))
+
+
+def test_small_kernels_with_distant_levels_run_on_integers():
+    integers = np.resize([127, -85, 31, 0, 58, -14, 101, -127, 79], (16, 1, 1, 3, 3))
+    weights = (integers * np.linspace(0.01, 0.02, 16).reshape(-1, 1, 1, 1, 1)).astype("float32")
+
+    def build(x):
+        return convolve(real(x, 0.05, 3), constant(weights), [Window(6, 3)] * 2)
+
+    x = all_bytes("int8", 1, 6, 6, 16)
+    check(build, x)
+    assert "IntegerConv" in ops_left(build, x)
+
+
+@pytest.mark.parametrize(("low", "high", "narrowed"), [(-142, 113, True), (0, 255, True), (-129, 127, False)])
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_weights_with_a_zero_point_are_multiplied_as_bytes(dtype, low, high, narrowed):
+    weights = np.random.default_rng(0).integers(low, high + 1, (1, 50, 12, 3, 3), "int16")
+    weights[0, :, 0, 0, :2] = low, high
+    axes = [Window(7, 3, before=1, after=1), Window(6, 3, stride=2, after=1)]
+    module = check(lambda x: convolve_integers(x, constant(weights), axes, 101), all_bytes(dtype, 2, 7, 6, 12))
+    assert all("w-i8" in x["workload"] for x in module.description["kernels"] if "workload" in x) == narrowed

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
-from litert_oracle import Net, Numbers, Spec
+from litert_oracle import Net, Numbers, Spec, lstm_operands
 
 from support import noise
 
@@ -132,7 +132,7 @@ def test_functions_of_16_bit_tensors(tmp_path):
     for quantization in ((2**-12, 0), numbers.quantization(12)):
         x = net.input(numbers.array(30, 40), quantization)
         for kind in ("LOGISTIC", "TANH"):
-            net.op(kind, [x], unit, steps=1)
+            net.op(kind, [x], unit)
         net.op("SOFTMAX", [x], unit, "Softmax", beta=0.9)
     net.op("EXP", [net.input(numbers.array(500), numbers.quantization(2))], numbers.out(9), steps=1)
     net.op("GELU", [x], numbers.out(12), "Gelu", steps=1)
@@ -260,32 +260,6 @@ def test_local_response_normalization(tmp_path):
         "LOCAL_RESPONSE_NORMALIZATION", [net.input(noise(1, 2, 3, 9))], FLOAT, "LocalResponseNormalization", **options
     )
     net.check(tmp_path)
-
-
-def lstm_operands(net, mode, full, cells=6, depth=5, batch=2):
-    """All but the input. A `full` cell has coupled gates, peepholes, a projection and layer normalisation."""
-    rng, is_integer = np.random.default_rng(len(net.graph.tensors)), mode == "int8"
-    width = cells if is_integer or not full else 4  # LiteRT's integer peepholes need as many outputs as cells
-
-    def numbers(dtype, scale, *shape):
-        if mode == "float32" or (mode == "hybrid" and dtype != "int8"):
-            return net.constant(rng.uniform(-0.6, 0.6, shape).astype("float32"))
-        limit = 127 if dtype == "int8" else 9000
-        return net.constant(rng.integers(-limit, limit, shape).astype(dtype), (scale * rng.uniform(0.8, 1.2), 0))
-
-    def gates(count, *arguments):
-        return [None if full and i == 0 else numbers(*arguments) for i in range(count)]
-
-    weights = [*gates(4, "int8", 0.005, cells, depth), *gates(4, "int8", 0.005, cells, width)]
-    peepholes = (
-        gates(3, "int16" if is_integer else "int8", 5e-5 if is_integer else 0.005, cells) if full else [None] * 3
-    )
-    projection = [numbers("int8", 0.005, width, cells), numbers("int32", 1e-5, width)] if full else [None] * 2
-    hidden = Spec("int8", (0.008, 3), (batch, width)) if is_integer else Spec(shape=(batch, width))
-    memory = Spec("int16", (2**-11, 0), (batch, cells)) if is_integer else Spec(shape=(batch, cells))
-    norms = gates(4, "int16", 1e-4, cells) if full else [None] * 4
-    biases = gates(4, "int32", 1e-4, cells)
-    return [*weights, *peepholes, *biases, *projection, net.variable(hidden), net.variable(memory), *norms]
 
 
 @pytest.mark.parametrize("mode", ["float32", "hybrid", "int8"])

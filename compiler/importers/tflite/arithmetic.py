@@ -119,7 +119,7 @@ def prelu(op: Operator, x: Tensor, alpha: Tensor) -> Value:
         return leaky(x.value, alpha.value)
     steps = centred(x)
     below = rescale(steps * centred(alpha), product_ratio(x, alpha, op.output))
-    return stored(where(steps < 0, below, rescale(steps, x.scale / op.output.scale)), op.output)
+    return stored(where(steps < 0, below, rescale(steps, np.float64(x.scale) / op.output.scale)), op.output)
 
 
 @converts("POW")

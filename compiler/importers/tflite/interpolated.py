@@ -22,7 +22,13 @@ from opsetc.relay_ops.reductions import reduce
 
 _LOW, _HIGH = value_range("int16")
 _SEGMENTS = 512
-_SIGMOID = np.minimum(np.round(2**16 / (1 + np.exp(-np.arange(256) / 24))), 2**16 - 1)  # from 0 to 10.6
+
+
+def _sigmoid_table() -> Array:
+    """256 samples from 0 to 10.6. Each is moved by half the error in the middle of its segment; the last saturates."""
+    exact = 2**16 / (1 + np.exp(-np.arange(511) / 48))
+    starts, middles, ends = exact[:-1:2], exact[1::2], exact[2::2]
+    return np.append(np.round(starts + (middles - (starts + ends) / 2) / 2), 2**16 - 1)
 
 
 def _rounded(x: Array) -> Array:
@@ -65,7 +71,7 @@ def sampled(x: Tensor, output: Declaration, function: Callable[[Value], Value]) 
 
 
 def sigmoid_or_tanh(x: Tensor, output: Declaration, is_tanh: bool) -> Value:
-    """One table serves both, as tanh(x) is 2 sigmoid(2x) - 1. LiteRT's differs by a unit here and there."""
+    """One table serves both, as tanh(x) is 2 sigmoid(2x) - 1."""
     _require_symmetric(x, output)
     require(np.isclose(output.scale, 2**-15, rtol=1e-3), "with 16 bits, the output's scale must be 2^-15")
     multiplier, shift = float(x.scale) * 4096 * 3, 0
@@ -74,7 +80,7 @@ def sigmoid_or_tanh(x: Tensor, output: Declaration, is_tanh: bool) -> Value:
         multiplier, shift = multiplier * 2, shift + 1
     position, bits = shift_right(cast(x.value, "int32") * int(multiplier) + 2**shift // 2, shift), 9 - is_tanh
     saturated = 0xFFFF << 8 if is_tanh else 0x7FFF << 10
-    upper = where(Abs()(position) >= 255 << bits, saturated, _between(_SIGMOID, Abs()(position), bits))
+    upper = where(Abs()(position) >= 255 << bits, saturated, _between(_sigmoid_table(), Abs()(position), bits))
     total = where(position >= 0, upper, 2 ** (16 + bits) - 1 - upper)
     return cast(shift_right(total - 2**23 + 2**7, 8) if is_tanh else shift_right(total + 2**9, 10), "int16")
 

@@ -61,9 +61,8 @@ def _convolution(
     sums = integer_sums(x, weights, layer)
     if bias and bias.dtype == "int32":
         sums = cast(sums, "int32")
-    # The uint8 kernels, which are older, round the product of the scales to f32.
-    scales = channel_scales(weights, axis).astype("float32" if x.dtype == "uint8" else "float64") * x.scale
-    return requantized(with_bias(sums, bias), scales.astype("float64") / op.output.scale, op.output, fused_bounds(op))
+    ratio = channel_scales(weights, axis).astype("float64") * x.scale / op.output.scale
+    return requantized(with_bias(sums, bias), ratio, op.output, fused_bounds(op))
 
 
 @converts("CONV_2D")
@@ -167,4 +166,4 @@ def batch_matmul(op: Operator, a: Tensor, b: Tensor) -> Value:
         sums = BatchMatMul()(cast(centred(left), wide), cast(centred(right), wide))
     if op.output.dtype == "int32":
         return cast(sums, "int32")
-    return requantized(sums, np.float64(a.scale * scales) / op.output.scale, op.output)
+    return requantized(sums, np.float64(a.scale) * scales / op.output.scale, op.output)

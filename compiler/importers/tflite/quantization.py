@@ -84,8 +84,8 @@ def requantized(x: Value, real: ArrayLike, output: Declaration, bounds: Bounds =
     return stored(rescale(x, real, keeps_negatives), output, bounds)
 
 
-def product_ratio(a: Quantizable, b: Quantizable, output: Quantizable) -> np.float32:
-    return a.scale * b.scale / output.scale
+def product_ratio(a: Quantizable, b: Quantizable, output: Quantizable) -> np.float64:
+    return np.float64(a.scale) * b.scale / output.scale
 
 
 def dequantized(x: Tensor) -> Value:

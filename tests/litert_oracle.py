@@ -183,3 +183,18 @@ def lstm_operands(net, mode, full, cells=6, depth=5, batch=2):
     norms = gates(4, "int16", 1e-4, cells) if full else [None] * 4
     biases = gates(4, "int32", 1e-4, cells)
     return [*weights, *peepholes, *biases, *projection, net.variable(hidden), net.variable(memory), *norms]
+
+
+def gated_block(bias):
+    """A convolution, SiLU and squeeze-and-excitation, as in EfficientNet. A dead channel's bias may be huge."""
+    net, rng = Net(), np.random.default_rng(0)
+    x = net.input(Numbers("int8").array(1, 9, 11, 24), (0.02, -3))
+    scales = np.append(rng.uniform(0.001, 0.003, 39), 0.1 / bias).astype("float32")
+    weights = net.constant(rng.integers(-127, 128, (40, 1, 1, 24), "int8"), (scales, [0] * 40, 0))
+    biases = net.constant([*range(39), bias], (scales * np.float32(0.02), [0] * 40, 0))
+    y = net.op("CONV_2D", [x, weights, biases], Spec("int8", (0.03, 5)), "Conv2D", stride_w=1, stride_h=1, inner=True)
+    gate = net.op("LOGISTIC", [y], Spec("int8", (1 / 256, -128)), inner=True)
+    y = net.op("MUL", [y, gate], Spec("int8", (0.017, -110)), "Mul", inner=True)
+    means = net.op("MEAN", [y, net.constant([1, 2])], Spec("int8", (0.004, -128)), "Reducer", keep_dims=True)
+    net.op("MUL", [y, means], Spec("int8", (0.008, -110)), "Mul")
+    return net

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from litert_oracle import Net, Spec
+from litert_oracle import gated_block
 
 import opsetc
 from opsetc.graph import constant, parameter
@@ -109,17 +109,7 @@ def test_a_magnitude_holds_for_the_worst_input():
 
 @pytest.mark.parametrize("bias", [1000, 2**30])
 def test_a_gated_block_gives_litert_s_integers(tmp_path, bias):
-    """A convolution, SiLU and squeeze-and-excitation, as in EfficientNet. A dead channel's bias may be huge."""
-    net, rng = Net(), np.random.default_rng(0)
-    x = net.input(all_bytes("int8", 1, 9, 11, 24), (0.02, -3))
-    scales = np.append(rng.uniform(0.001, 0.003, 39), 0.1 / bias).astype("float32")
-    weights = net.constant(rng.integers(-127, 128, (40, 1, 1, 24), "int8"), (scales, [0] * 40, 0))
-    biases = net.constant([*range(39), bias], (scales * np.float32(0.02), [0] * 40, 0))
-    y = net.op("CONV_2D", [x, weights, biases], Spec("int8", (0.03, 5)), "Conv2D", stride_w=1, stride_h=1, inner=True)
-    gate = net.op("LOGISTIC", [y], Spec("int8", (1 / 256, -128)), inner=True)
-    y = net.op("MUL", [y, gate], Spec("int8", (0.017, -110)), "Mul", inner=True)
-    means = net.op("MEAN", [y, net.constant([1, 2])], Spec("int8", (0.004, -128)), "Reducer", keep_dims=True)
-    net.op("MUL", [y, means], Spec("int8", (0.008, -110)), "Mul")
+    net = gated_block(bias)
     net.check(tmp_path)
     kernels = opsetc.compile(net.save(tmp_path)).description["kernels"]
     assert sum(x["op"] == "Take" for x in kernels) == 1

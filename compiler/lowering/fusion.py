@@ -149,7 +149,8 @@ def _operand_nodes(
 ) -> list[Node]:
     """Nodes that only the epilogue reads, and that it can evaluate itself: the dequantisation of a residual, or the
     gathers of an upsampling."""
-    members, found = set(epilogue), []
+    members = set(epilogue)
+    found: list[Node] = []
     pending = [x for node in epilogue for x in node.inputs]
     while pending and len(found) < MOST_NODES:
         x = pending.pop()

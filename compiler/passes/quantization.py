@@ -144,7 +144,7 @@ def narrow_the_weights(node: Node) -> Value | None:
     if wide.shape[1] < FEWEST_NARROWED_OUTPUTS or np.max(wide - offsets) > 127:
         return None
     sums, windows = (node.op(x, y.astype("int8"), pads) for y in (wide - offsets, np.ones_like(wide[:, :1])))
-    return sums + windows * offsets.ravel()
+    return sums + windows * constant(offsets.ravel())
 
 
 @quantization.rule(Quantize)

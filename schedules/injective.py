@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from opsetc.dtypes import FLOATS, OPAQUE
+from opsetc.dtypes import BYTES, FLOATS, OPAQUE
 from opsetc.graph import Dim, Node, Shape, Value, dims
 from opsetc.relay_ops.arithmetic import Divide, FloorMod, Mod
 from opsetc.relay_ops.elementwise import Elementwise
@@ -42,16 +42,7 @@ def injective(site: Site) -> None:
 
         out.view(shape)[index] = site.elementwise(result, read).broadcast(lanes)
 
-    # LLVM's own vector loop takes several vectors at once, and would leave most of a short row to scalar code.
-    is_float = all(x.dtype == "float32" for node in site.group.nodes for x in (*node.inputs, *node.outputs))
-    is_short = len(shape) > 1 and isinstance(shape[-1], int) and 4 <= shape[-1] < 16 * site.cpu.lanes
-    has_shortcut = any(isinstance(node.op, Mod | FloorMod) for node in site.group.nodes)  # that only vectors can take
-    # LLVM widens the products of fixed-point arithmetic to 64-bit lanes, if it vectorises them at all.
-    is_fixed_point = any(isinstance(node.op, HighMultiply | Rescale) for node in site.group.nodes) and _suits_vectors(
-        site
-    )
-    wants_vectors = is_fixed_point or (is_float and (is_short or has_shortcut))
-    if shape and wants_vectors and all(x.shape[-1] in (1, shape[-1]) for x in views.values()):
+    if shape and _needs_vectors(site, shape) and all(x.shape[-1] in (1, shape[-1]) for x in views.values()):
         for row, first, end in row_pieces(site.code, shape[:-1], shape[-1]):
             for start, lanes in vectors(site.code, site.code.index(end - first), site.cpu.lanes):
                 write([*row, first + start], lanes)
@@ -60,11 +51,21 @@ def injective(site: Site) -> None:
         write(index, 1)
 
 
-def _suits_vectors(site: Site) -> bool:
-    """A vector of booleans is not laid out as an array of them, so none may be loaded or stored."""
+def _needs_vectors(site: Site, shape: Shape) -> bool:
+    """Whether an element-wise group is better written with vectors than left for LLVM to vectorise."""
     nodes = site.group.nodes
     in_memory = [*site.group.outputs, *(x for node in nodes for x in node.inputs if not site.is_fused(x))]
-    return all(map(takes_vectors, nodes)) and all(x.dtype != "bool" for x in in_memory)
+    # A vector of booleans is not laid out as an array of them.
+    if not all(map(takes_vectors, nodes)) or any(x.dtype == "bool" for x in in_memory):
+        return False
+    # LLVM widens the products of fixed-point arithmetic to 64-bit lanes, if it vectorises them at all.
+    if any(isinstance(node.op, HighMultiply | Rescale) for node in nodes):
+        return True
+    types = {x.dtype for node in nodes for x in (*node.inputs, *node.outputs)}
+    # LLVM's own vector loop takes several vectors at once, and would leave most of a short row to scalar code.
+    is_short = len(shape) > 1 and isinstance(shape[-1], int) and 4 <= shape[-1] < 16 * site.cpu.lanes
+    has_shortcut = any(isinstance(node.op, Mod | FloorMod) for node in nodes)  # that only vectors can take
+    return types - {"bool", *BYTES} == {"float32"} and (is_short or has_shortcut)
 
 
 def takes_vectors(node: Node) -> bool:

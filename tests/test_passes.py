@@ -199,6 +199,29 @@ def test_fake_quantised_layers_run_on_integers(levels, low, high, is_integer):
     assert compiled(build, IMAGE)[0]["IntegerConv"] == is_integer
 
 
+@pytest.mark.parametrize(("low", "is_integer"), [(0, True), (-128 / 127, True), (-np.arange(12) / 255, False)])
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_depthwise_layers_take_a_scale_for_each_channel(low, is_integer, multiplier):
+    def build(x):
+        high = (abs(noise(12)) + 1).reshape(1, 12, 1, 1)
+        lows, limits = np.float32(np.reshape(low, (1, -1, 1, 1)) * high), abs(noise(12, multiplier, 1, 1, 1)) + 1
+        weights = ops.fake_quantize(noise(12, multiplier, 1, 3, 3), -limits, limits, -limits, limits, 255)
+        x = ops.fake_quantize(depthwise(x, 1), lows, high, lows, high, 256)
+        return ops.group_convolution(x, weights, [1, 1], [1, 1], [1, 1], [1, 1])
+
+    assert compiled(build, IMAGE)[0]["IntegerConv"] == is_integer
+
+
+@pytest.mark.parametrize(("other", "is_integer"), [(2.55, True), (2.0, False)])
+def test_joined_inputs_with_one_scale_run_on_integers(other, is_integer):
+    def build(x):
+        parts = [ops.fake_quantize(y, *map(f32, (0, high, 0, high)), 256) for y, high in ((x, 2.55), (-x, other))]
+        weights = ops.fake_quantize(noise(20, 24, 1, 1), *map(f32, (-2, 2, -2, 2)), 255)
+        return ops.convolution(ops.concat(parts, 1), weights, [1, 1], [0, 0], [0, 0], [1, 1])
+
+    assert compiled(build, IMAGE)[0]["IntegerConv"] == is_integer
+
+
 def test_normalising_no_rows():
     def normalised(x):
         centred = x - ops.reduce_mean(x, [1], True)

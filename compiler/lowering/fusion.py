@@ -12,8 +12,8 @@ from opsetc.relay_ops.arithmetic import Subtract
 from opsetc.relay_ops.conversion import Cast
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
-from opsetc.relay_ops.movement import Expand, Take, Transpose
-from opsetc.relay_ops.quantization import Dequantize
+from opsetc.relay_ops.movement import Concat, Expand, Take, Transpose
+from opsetc.relay_ops.quantization import Dequantize, Quantize
 from opsetc.relay_ops.shapes import View
 from opsetc.schedules import Group, Options, find_schedule
 from opsetc.schedules.bands import continues_chain
@@ -203,6 +203,9 @@ def _group_that_inlines(
     group = groups.pop() if len(groups) == 1 else None
     found = find_schedule(group.anchor) if group else None
     if not (group and found and found.inlines_producers and len(group.nodes) < MOST_NODES):
+        return None
+    # In a concatenation, LLVM would leave short rows of bytes to scalar code.
+    if isinstance(group.anchor.op, Concat) and value.dtype in BYTES and isinstance(node.op, Cast | Quantize):
         return None
     # Element-wise ops share their common operands. Under other ops each reader gets a copy, which could snowball.
     if len(users) > 1 and not all(

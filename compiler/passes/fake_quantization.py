@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opsetc.dtypes import Array
 from opsetc.graph import Graph, Node, Value, constant
-from opsetc.passes.rewriting import scalar_of
 from opsetc.relay_ops.arithmetic import at_most
 from opsetc.relay_ops.quantization import Dequantize, FakeQuantize, Quantize
 
 LAYERS = ("Convolution", "GroupConvolution", "MatMul")
-KEEP_LEVELS = ("MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+KEEP_LEVELS = ("Concat", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def make_integers_real(graph: Graph) -> Graph:
@@ -22,9 +22,13 @@ def make_integers_real(graph: Graph) -> Graph:
         reaches_layer = (node.op.name in LAYERS and node.inputs[1].foldable) or (
             node.op.name in KEEP_LEVELS and node in feeding
         )
-        if reaches_layer and (producer := node.inputs[0].node):
-            feeding.add(producer)
-    grids = {node: grid for node in feeding if (grid := _grid(node))}
+        if reaches_layer:
+            feeding.update(x.node for x in (node.inputs if node.op.name == "Concat" else node.inputs[:1]) if x.node)
+    # Only a layer that keeps the channels apart can take a scale for each.
+    by_channel = {
+        x.inputs[0].node for x in graph.nodes if x.op.name == "GroupConvolution" and x.inputs[1].shape[2] == 1
+    }
+    grids = {node: grid for node in feeding if (grid := _grid(node)) and (grid[1].size == 1 or node in by_channel)}
     if not grids:
         return graph
 
@@ -34,22 +38,24 @@ def make_integers_real(graph: Graph) -> Graph:
         (x, low, high, *_), (steps, scale, zero_point) = inputs, grids[node]
         level = (x - low) / (high - low) * steps
         integers = Quantize()(level if steps == 255 else at_most(level, steps), 1.0, constant(0, "uint8"))
-        return [Dequantize()(integers, scale, constant(zero_point, "uint8"))]
+        return [Dequantize()(integers, constant(scale, "float32"), constant(zero_point, "uint8"))]
 
     return Graph.trace(graph.parameters, lambda *parameters: graph.inline(*parameters, visit=visit))
 
 
-def _grid(node: Node) -> tuple[int, float, int] | None:
-    """(steps, scale, zero point) if all outputs lie on one grid of at most 256 levels, of which zero is one."""
+def _grid(node: Node) -> tuple[int, Array, int] | None:
+    """(steps, scales, zero point) if the outputs lie on grids of at most 256 levels, with zero at one place in all."""
     if not isinstance(node.op, FakeQuantize) or node.op.levels > 256 or node.op.auto_broadcast == "pdpd":
         return None
-    x, input_low, input_high, *output_range = node.inputs
-    low, high = map(scalar_of, output_range)
-    if x.foldable or x.dtype != "float32" or low is None or high is None or not -np.inf < low < high < np.inf:
+    x, *ranges = node.inputs
+    if x.foldable or x.dtype != "float32" or not all(y.foldable and y.size != 0 for y in ranges):
         return None
-    if not (input_low.foldable and input_high.foldable and np.all(input_low.array() < input_high.array())):
+    input_low, input_high, low, high = (y.array().astype("float64") for y in ranges)
+    if not (np.all(input_low < input_high) and np.all((-np.inf < low) & (low < high) & (high < np.inf))):
         return None
     steps = node.op.levels - 1
-    scale = (float(high) - float(low)) / steps
-    zero_point = round(-float(low) / scale)
-    return (steps, scale, zero_point) if 0 <= zero_point <= 255 and abs(zero_point + low / scale) < 1e-3 else None
+    scales = (high - low) / steps
+    zero_point = round((-low / scales).flat[0])
+    if not (0 <= zero_point <= 255 and np.all(np.abs(zero_point + low / scales) < 1e-3)):
+        return None
+    return steps, np.asarray(scales.flat[0]) if np.ptp(scales) == 0 else scales, zero_point

@@ -10,7 +10,7 @@ from opsetc.passes import layout
 from opsetc.passes.patterns import operand_pairs
 from opsetc.passes.rewriting import Pass, has_one_reader, scalar_of
 from opsetc.relay_ops.activations import Clamp, Relu
-from opsetc.relay_ops.arithmetic import Add, Multiply, Round
+from opsetc.relay_ops.arithmetic import Add, Divide, Multiply, Round
 from opsetc.relay_ops.conversion import Cast, cast
 from opsetc.relay_ops.convolution import Conv
 from opsetc.relay_ops.elementwise import Elementwise
@@ -38,6 +38,19 @@ def _dequantised(value: Value) -> tuple[Value, float, int] | None:
         if scale is not None and zero_point is not None and 0 < scale < np.inf and integers.shape == value.shape:
             return integers, float(scale), int(zero_point)
     return None
+
+
+def _dequantised_by_channel(value: Value) -> tuple[Value, Array, int] | None:
+    """Likewise with a positive scale for each index of the last axis."""
+    if not (isinstance(value.op, Dequantize) and value.dtype == "float32" and value.inputs[0].dtype in BYTES):
+        return None
+    integers, scales, zero_points = value.inputs
+    if not (scales.foldable and zero_points.foldable and integers.shape == value.shape and scales.size != 0):
+        return None
+    numbers, points = scales.array().ravel(), np.unique(zero_points.array())
+    is_along_last = scales.shape[-1:] == (numbers.size,) == value.shape[-1:]
+    is_valid = is_along_last and points.size == 1 and np.all((numbers > 0) & (numbers < np.inf))
+    return (integers, numbers, int(points[0])) if is_valid else None
 
 
 def _dequantise(integers: Value, scale: float, zero_point: int) -> Value:
@@ -72,19 +85,21 @@ def _as_integers(weights: Array) -> tuple[Array, Array] | None:
 
 @quantization.rule(Conv, BatchMatMul)
 def integer_layer(node: Node) -> Value | None:
-    found, weights = _dequantised(node.inputs[0]), node.inputs[1]
-    is_convolution = isinstance(node.op, Conv)
+    (source, weights), is_convolution = node.inputs[:2], isinstance(node.op, Conv)
+    keeps_channels_apart = is_convolution and weights.shape[2] == 1
+    found = _dequantised(source) or (_dequantised_by_channel(source) if keeps_channels_apart else None)
     if not (found and weights.foldable and weights.size != 0 and (is_convolution or weights.rank == 2)):
         return None
     rows = weights.array().reshape(node.outputs[0].shape[-1], -1) if is_convolution else weights.array().T
     if (exact := _as_integers(rows)) is None or 255 * np.abs(exact[0].astype("int64")).sum(1).max() >= 2**31:
         return None
-    (x, scale, zero_point), (integers, scales) = found, exact
+    (x, input_scales, zero_point), (integers, scales) = found, exact
+    factors = constant(scales * np.repeat(input_scales, len(scales) // np.size(input_scales)), "float32")
     if isinstance(node.op, Conv):
         op = IntegerConv(node.op.strides, node.op.dilations, zero_point)
-        return cast(op(x, integers.reshape(weights.shape), node.inputs[2]), "float32") * (scales * scale)
+        return cast(op(x, integers.reshape(weights.shape), node.inputs[2]), "float32") * factors
     sums = multiply_integers(reshape(x, [-1, x.shape[-1]]), constant(integers), zero_point)
-    return reshape(cast(sums, "float32") * (scales * scale), node.outputs[0].shape)
+    return reshape(cast(sums, "float32") * factors, node.outputs[0].shape)
 
 
 @quantization.rule(Pool)
@@ -119,6 +134,14 @@ def pad_integers(node: Node) -> Value | None:
         return None
     integers, scale, zero_point = found
     return _dequantise(node.op(integers, constant(zero_point, integers.dtype), *amounts), scale, zero_point)
+
+
+@quantization.rule(Concat)
+def join_integers(node: Node) -> Value | None:
+    parts = [found for x in node.inputs if (found := _dequantised(x))]
+    if len(parts) < len(node.inputs) or len({(x.dtype, *grid) for x, *grid in parts}) > 1:
+        return None
+    return _dequantise(node.op(*(x for x, *_ in parts)), *parts[0][1:])
 
 
 @quantization.rule(Quantize)
@@ -188,6 +211,19 @@ def fold_output_scale(node: Node) -> Value | None:
         return None
     steps = _divided(x, float(number))
     return node.op(steps, constant(np.ones(scale.shape), x.dtype), zero_point) if steps else None
+
+
+@quantization.rule(Multiply)
+def fold_division(node: Node) -> Value | None:
+    """Likewise for a FakeQuantize, which divides by its range and multiplies by its steps."""
+    quotient, steps = node.inputs
+    if not (isinstance(quotient.op, Divide) and quotient.dtype == "float32" and quotient.inputs[1].foldable):
+        return None
+    x, divisor = quotient.inputs
+    if not (steps.foldable and _integer_layers_behind(x)):
+        return None
+    sizes = np.abs(np.append(divisor.array(), steps.array()))
+    return x * (steps / divisor) if np.all((sizes > 2.0**-40) & (sizes < 2.0**40)) else None  # so nothing overflows
 
 
 def _is_round_trip(value: Value) -> bool:

@@ -100,6 +100,25 @@ def test_an_index_out_of_range_is_an_error(tmp_path):
         opsetc.compile(net.save(tmp_path)).run(net.feeds)
 
 
+@pytest.mark.parametrize("empty", ["builtinCode", "deprecatedBuiltinCode"])
+def test_either_field_may_hold_an_op_s_code(empty, tmp_path):
+    net = Net()
+    net.op("MUL", [net.input(noise(5)), net.input(noise(5, seed=1))], Spec(), "Mul")
+    setattr(net.model.operatorCodes[0], empty, 0)
+    net.check(tmp_path)
+
+
+def test_a_slice_s_lists_may_have_open_lengths(tmp_path):
+    net = Net()
+    operands = [net.input(noise(4, 5)), net.input(np.int32([1, 2])), net.input(np.int32([2, -1]))]
+    for index in operands[1:]:
+        net.graph.tensors[index].shapeSignature = [-1]
+    net.op("SLICE", operands, Spec())
+    net.check(tmp_path)
+    with pytest.raises(opsetc.Error, match="SLICE_3"):
+        opsetc.compile(net.save(tmp_path)).run([noise(4, 5), np.int32([1]), np.int32([2])])
+
+
 def test_a_damaged_file_is_a_model_error(tmp_path):
     content, path, rng = classifier().content(), tmp_path / "net.tflite", np.random.default_rng(0)
     for length in range(1, len(content) - 16, 97):

@@ -140,6 +140,8 @@ def test_functions_of_16_bit_tensors(tmp_path):
     for kind in ("LOG", "RSQRT"):
         net.op(kind, [positive], numbers.out(9), steps=1)
     net.op("MEAN", [x, net.constant([1])], numbers.out(), "Reducer")
+    for scale in (2e-6, 3e-3):
+        net.op("QUANTIZE", [x], Spec("int32", (scale, 0)))
     net.op("BATCH_MATMUL", [x, x], numbers.out(900), "BatchMatMul", adj_y=True)
     net.check(tmp_path)
 

@@ -22,6 +22,7 @@ from opsetc.importers.tflite.tensors import Declaration, Quantization
 BINDINGS = {b"TFL3": "tflite", b"CIR0": "circle_schema.v0_10.circle"}  # by the identifier in bytes 4 to 8
 DAMAGED = "the file is damaged or cut short"
 ABSENT = -1  # the index of an optional input that is left out
+BUILTIN_CODE_SLOT = 10  # of the fourth field of an OperatorCode
 
 T = TypeVar("T")
 
@@ -100,8 +101,11 @@ class _Reader:
         require(self.listed_bytes <= len(self.data), f"{DAMAGED} (its lists are longer than the file)")
 
     def kind(self, table: Any) -> str:
-        # Old files fill only the one-byte field. Circle's own ops have negative codes.
-        code = table.BuiltinCode() or table.DeprecatedBuiltinCode()
+        # Old files fill only the one-byte field, and some tools only the wide one. For a small code, the `tflite`
+        # binding's BuiltinCode would give the one-byte field. Circle's own ops have negative codes.
+        offset = table._tab.Offset(BUILTIN_CODE_SLOT)
+        wide = struct.unpack_from("<i", self.data, table._tab.Pos + offset)[0] if offset else 0
+        code = wide or table.DeprecatedBuiltinCode()
         name = self.enum("BuiltinOperator").get(code, f"builtin op {code}")
         return f"CUSTOM {(table.CustomCode() or b'').decode()}" if name == "CUSTOM" else name
 

@@ -55,7 +55,9 @@ def split_v(op: Operator, x: Value, sizes: Value, axis: Value) -> tuple[Value, .
 
 @converts("SLICE", plain=True)
 def take_slice(op: Operator, x: Value, begin: Value, size: Value) -> Value:
-    require(begin.size == size.size == x.rank, f"needs a start and a size for each axis of {x}")
+    is_complete = dims.all_of(*(dims.equal(given.size, x.rank) for given in (begin, size)))
+    require(is_complete, f"needs a start and a size for each axis of {x}")
+    begin, size = (given if given.is_static else reshape(given, [x.rank]) for given in (begin, size))
     starts = begin.ints()
     sizes = [
         count if dims.is_size(count) else dims.select(dims.equal(count, -1), whole - start, count)

@@ -139,7 +139,10 @@ def dequantize(op: Operator, x: Tensor) -> Value:
 def quantize(op: Operator, x: Tensor) -> Value:
     output = op.output
     if x.dtype not in FLOATS:
-        return requantized(centred(x), np.float64(x.scale) / output.scale, output)
+        ratio = np.float64(x.scale) / output.scale
+        if output.dtype == "int32":
+            return rescale(centred(x), ratio) + output.zero_point
+        return requantized(centred(x), ratio, output)
     real, parameters = cast(x.value, "float32"), output.quantization
     if parameters is None or parameters.scales.size == 1:
         return stored(round_away(real / output.scale), output)

@@ -9,16 +9,19 @@ from functools import cached_property
 
 import numpy as np
 
-from opsetc.dtypes import Array, short_name
+from opsetc.dtypes import Array, short_name, value_range
 from opsetc.graph import Dim, Node, dims
 from opsetc.relay_ops.activations import Clamp, Relu
 from opsetc.relay_ops.convolution import Conv
+from opsetc.relay_ops.integer_convolution import IntegerConv
 from opsetc.relay_ops.kernel import Expr, Tensor
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.relay_ops.shapes import View
 from opsetc.relay_ops.windows import Window
 from opsetc.schedules.costs import typical
 from opsetc.schedules.site import Site
+
+SHORT_SUM_BITS = 26  # Winograd on integers needs the other six of an i32
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Layer:
     is_open: bool = False  # some size is known only at run time
     is_strided: bool = False  # channels are not adjacent in memory
     is_rectified: bool = False  # many inputs are likely to be 0, and may be skipped
+    has_short_sums: bool = False  # integer results fit in SHORT_SUM_BITS
 
     @cached_property
     def key(self) -> str:
@@ -131,6 +135,7 @@ class Product:
             dtype=sources[0].dtype,
             weight_type=self.weights.dtype if self.arrange else None,
             is_rectified=may_skip_zeros(self.site.anchor),
+            has_short_sums=has_short_sums(self.site.anchor),
             is_open=not dims.is_static(*sizes, *pads),
             is_strided=any(source.shape[-1] != 1 and not is_unit(source.strides[-1]) for source in sources),
         )
@@ -138,6 +143,22 @@ class Product:
 
 def is_unit(stride: Int) -> bool:
     return isinstance(stride, int) and stride == 1
+
+
+def has_short_sums(node: Node) -> bool:
+    """Whether a layer is an integer one with several taps, whose sums fit in SHORT_SUM_BITS on any input."""
+    if (
+        not isinstance(node.op, IntegerConv)
+        or not node.inputs[1].foldable
+        or dims.product(node.inputs[1].shape[3:]) == 1
+    ):
+        return False
+    x, weights = node.inputs[0], node.inputs[1].array()
+    low, high = (int(end) - node.op.zero_point for end in value_range(x.dtype))
+    within = tuple(range(2, weights.ndim))
+    positive, negative = (part(weights, 0).sum(within, "int64") for part in (np.maximum, np.minimum))
+    extremes = np.abs([high * positive + low * negative, low * positive + high * negative])
+    return bool(extremes.max(initial=0) < 2 ** (SHORT_SUM_BITS - 1))
 
 
 def may_skip_zeros(node: Node) -> bool:

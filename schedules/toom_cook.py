@@ -6,6 +6,7 @@ they can, since the two then share their even and odd halves.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -16,10 +17,12 @@ from opsetc.relay_ops.kernel import Code, Expr
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 MOST_POINTS = len(POINTS) + 1  # beyond this, rounding errors grow too fast for f32
+MOST_WHOLE_POINTS = 6  # these have no fractions, and make inputs at most 10 times as large, so that bytes fit in i16
+LARGEST_GROWTH = 15  # of weights along one axis: 15 * 15 * 128 < 2^15
 
 
 class ToomCook:
-    def __init__(self, outputs: int, taps: int) -> None:
+    def __init__(self, outputs: int, taps: int, is_integer: bool = False) -> None:
         self.outputs, self.size = outputs, outputs + taps - 1
         points = np.array(POINTS[: self.size - 1], "float64")
         self._pairs = range(1, len(points) - 1, 2)
@@ -31,6 +34,21 @@ class ToomCook:
         )
         self.output_matrix: Array = np.c_[np.vander(points, outputs, increasing=True).T, np.eye(outputs)[-1]]
         self.kernel_matrix: Array = np.r_[np.vander(points, taps, increasing=True) / scales[:, None], np.eye(taps)[-1:]]
+        self.divisor = 1
+        if is_integer:
+            self._clear_fractions(math.lcm(*map(round, scales)))
+
+    def _clear_fractions(self, divisor: int) -> None:
+        """With whole numbers in every matrix, the results come out `divisor` times too large."""
+        self.divisor, self.kernel_matrix = divisor, np.rint(self.kernel_matrix * divisor)
+        if divisor > LARGEST_GROWTH:  # half of that factor can wait, at the point at infinity
+            self.kernel_matrix[-1] /= 2
+            self.output_matrix[:, -1] *= 2
+
+    @property
+    def fits_16_bits(self) -> bool:
+        """Whether bytes do, when they are transformed along two axes."""
+        return bool(np.abs(self.kernel_matrix).sum(1).max() <= LARGEST_GROWTH)
 
     def transform_input(self, code: Code, values: Sequence[Expr]) -> list[Expr]:
         results = [_combination(row, values) for row in self.input_matrix]

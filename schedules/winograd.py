@@ -3,33 +3,46 @@
 A block of tiles goes through the input transform, one small GEMM for each point, and the output transform while it is
 in cache. Whatever the two transformed axes cannot take becomes more depth for the GEMMs: the phases of a stride, the
 taps of further axes, and inputs that are joined.
+
+Bytes are transformed into i16 by matrices of whole numbers. Their sums may wrap round, but are right modulo 2^32, which
+is enough to divide out the matrices' common factor and get exactly the sums of a direct convolution.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from opsetc.dtypes import Array
+from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim, dims
-from opsetc.relay_ops.kernel import Tensor, const, lift, select, unravel
+from opsetc.relay_ops.kernel import Expr, Tensor, const, lift, maths, select, unravel
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.relay_ops.movement import is_inside
 from opsetc.relay_ops.windows import Window
+from opsetc.schedules.arithmetic import F32, Arithmetic, integer_arithmetic
 from opsetc.schedules.costs import in_parallel, streaming_cycles
-from opsetc.schedules.direct import ProductTemplate
+from opsetc.schedules.direct import REQUANTISING_CYCLES, ProductTemplate
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.loops import piece_length, smaller, vectors
-from opsetc.schedules.microkernel import RegisterTile, in_panels, panels, prefetcher, row_cycles, tile_fits, tile_shapes
+from opsetc.schedules.microkernel import (
+    CACHE_LINE,
+    RegisterTile,
+    in_panels,
+    panels,
+    prefetcher,
+    row_cycles,
+    tile_fits,
+    tile_shapes,
+)
 from opsetc.schedules.options import Options
-from opsetc.schedules.toom_cook import MOST_POINTS, toom_cook
-
-SKEW = 16  # elements between the matrices of two points, so that they fall into different cache sets
+from opsetc.schedules.toom_cook import MOST_POINTS, MOST_WHOLE_POINTS, toom_cook
+from opsetc.targets import Cpu
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,14 @@ class Axis:
         return whole * (self.outputs * self.window.dilation) + phase
 
 
+def _arithmetic(layer: Layer, cpu: Cpu) -> Arithmetic:
+    return F32 if layer.dtype == "float32" else integer_arithmetic(cpu, layer.dtype, "int16")
+
+
+def _most_points(layer: Layer) -> int:
+    return MOST_POINTS if layer.dtype == "float32" else MOST_WHOLE_POINTS
+
+
 def _with_two_axes(axes: Sequence[Window]) -> list[Window]:
     return [Window(1, 1)] * (2 - len(axes)) + list(axes)
 
@@ -93,7 +114,7 @@ class Winograd(ProductTemplate):
             if taps == 1:
                 return [1]
             # Of tiles that cover the axis in equal numbers, only the smallest is of use.
-            by_count = {Axis(window, m).tiles: m for m in range(MOST_POINTS - taps + 1, 1, -1)}
+            by_count = {Axis(window, m).tiles: m for m in range(_most_points(layer) - taps + 1, 1, -1)}
             return sorted(by_count.values())
 
         for height, width in itertools.product(*map(sizes, _with_two_axes(layer.axes)[-2:])):
@@ -103,7 +124,8 @@ class Winograd(ProductTemplate):
             ):
                 continue
             count = shape._tile_count(layer)
-            for rows, vectors_ in tile_shapes(options.cpu, count, layer.columns)[:5]:
+            arithmetic = _arithmetic(layer, options.cpu)
+            for rows, vectors_ in tile_shapes(options.cpu, count, layer.columns, arithmetic=arithmetic)[:5]:
                 groups = -(-count // rows)
                 for blocks in sorted({-(-groups // n) for n in (1, 2, 3, 4, 6, 9) if n * rows <= 64}):
                     for stages in (1, 2) if options.threads > 1 and blocks < 4 * options.threads else (1,):
@@ -111,10 +133,17 @@ class Winograd(ProductTemplate):
 
     def fits(self, layer: Layer, options: Options) -> bool:
         _, *axes = self.axes(layer.axes)
-        is_plain = (layer.dtype, layer.weight_type, layer.is_strided) == ("float32", "float32", False)
-        is_valid = all(x.points <= MOST_POINTS and 1 in (x.window.stride, x.window.dilation) for x in axes)
+        is_valid = all(x.points <= _most_points(layer) and 1 in (x.window.stride, x.window.dilation) for x in axes)
         saves = any(x.taps > 1 for x in axes) and all(x.taps > 1 or x.outputs == 1 for x in axes)
-        return is_plain and is_valid and saves and self.tiles <= 64 and tile_fits(options.cpu, self.rows, self.vectors)
+        fits_tile = self.tiles <= 64 and tile_fits(
+            options.cpu, self.rows, self.vectors, _arithmetic(layer, options.cpu)
+        )
+        if layer.is_strided or not (is_valid and saves and fits_tile):
+            return False
+        if layer.dtype == "float32":
+            return layer.weight_type == "float32"
+        is_exact = layer.has_short_sums and all(toom_cook(x.outputs, x.taps, True).fits_16_bits for x in axes)
+        return is_exact and layer.weight_type == "int8" and layer.channels[0] % 2 == 0
 
     def _tile_count(self, layer: Layer) -> int:
         outer, y, x = self.axes(layer.axes)
@@ -126,24 +155,27 @@ class Winograd(ProductTemplate):
         depth, all_vectors = parts * sum(layer.channels), -(-layer.columns // cpu.lanes)
         groups = -(-count // self.rows)
         blocks, panel_count = -(-groups // self.tiles), -(-all_vectors // self.vectors)
-        tile = (
-            depth * row_cycles(cpu, self.rows, self.vectors, all_vectors) + self.rows * all_vectors + 12 * panel_count
-        )
-        if 4 * depth * self.vectors * cpu.lanes > cpu.l1_bytes:  # each register tile reads its weights from L2
-            tile = max(tile, 1.5 * depth * all_vectors * 4 * cpu.lanes / cpu.l2_bandwidth)
+        arithmetic = _arithmetic(layer, cpu)
+        size, steps = item_size(arithmetic.left), depth / arithmetic.per_word
+        tile = steps * row_cycles(cpu, self.rows, self.vectors, all_vectors, arithmetic)
+        tile = tile + self.rows * all_vectors + 12 * panel_count
+        if size * depth * self.vectors * cpu.lanes > cpu.l1_bytes:  # each register tile reads its weights from L2
+            tile = max(tile, 1.5 * depth * all_vectors * size * cpu.lanes / cpu.l2_bandwidth)
         products = groups * points * tile
         inputs = (
             count
             * parts
-            * sum(-(-n // cpu.lanes) for n in layer.channels)
+            * sum(-(-n * size // (4 * cpu.lanes)) for n in layer.channels)
             * (4.5 * points + 30)
             * (1 + 0.15 * (y.phases * x.phases - 1))
         )
         outputs = count * all_vectors * (3 * points + 30)
+        if arithmetic != F32:
+            outputs += count * all_vectors * REQUANTISING_CYCLES * y.outputs * x.outputs
 
-        block = 4 * points * self.rows * self.tiles
-        left, sums = block * depth, block * self.vectors * cpu.lanes
-        right = 4 * points * depth * all_vectors * cpu.lanes
+        block = points * self.rows * self.tiles
+        left, sums = size * block * depth, 4 * block * self.vectors * cpu.lanes
+        right = size * points * depth * all_vectors * cpu.lanes
         weights = streaming_cycles(options, right, blocks, beside=left + sums, compute=products)
         spilled = min(max((left + sums) / cpu.l2_bytes - 0.5, 0), 1)
         rereads = spilled * blocks * left * (1 + 0.4 * panel_count) / cpu.l3_bandwidth
@@ -161,7 +193,9 @@ class _Kernel:
     def __init__(self, product: Product, choice: Winograd) -> None:
         self.product, self.choice, self.code, self.cpu = product, choice, product.site.code, product.site.cpu
         self.outer, self.y, self.x = choice.axes(product.axes)
-        self.along_y, self.along_x = (toom_cook(axis.outputs, axis.taps) for axis in (self.y, self.x))
+        self.arithmetic = arithmetic = _arithmetic(product.layer, self.cpu)
+        self.along_y, self.along_x = (toom_cook(x.outputs, x.taps, arithmetic != F32) for x in (self.y, self.x))
+        self.input_lanes = 4 * self.cpu.lanes // item_size(arithmetic.left)
         self.parts = [*(axis.kernel for axis in self.outer), self.y.phases, self.x.phases]
         self.depth = math.prod(self.parts) * sum(product.layer.channels)
         self.points, self.width = self.y.points * self.x.points, choice.vectors * self.cpu.lanes
@@ -172,12 +206,15 @@ class _Kernel:
         code, product = self.code, self.product
         count, panel_count = dims.product(self.grid), -(-int(product.columns) // self.width)
         blocks = dims.ceildiv(count, self.block)
-        shape = [int(product.groups), panel_count, self.points, self.depth, self.width]
-        weights = code.packed(shape, "float32", self._transform_weights, product.weights)
+        dtype, per_word = self.arithmetic.left, self.arithmetic.per_word
+        shape = [int(product.groups), panel_count, self.points, self.depth // per_word, self.width * per_word]
+        weights = code.packed(shape, dtype, self._transform_weights, product.weights)
         # Rows a multiple of 1 KB apart would share cache sets.
-        pitch = int(dims.round_up(self.depth, self.cpu.lanes)) + SKEW * (self.depth % 256 == 0)
-        inputs_size, sums_size = (self.block * columns + SKEW for columns in (pitch, self.width))
-        sums = code.scratch([self.points, sums_size], "float32").view(
+        line = CACHE_LINE // item_size(dtype)
+        pitch = int(dims.round_up(self.depth, self.input_lanes)) + line * (self.depth % (16 * line) == 0)
+        # One more line keeps the matrices of two points out of the same sets too.
+        inputs_size, sums_size = self.block * pitch + line, self.block * self.width + CACHE_LINE // 4
+        sums = code.scratch([self.points, sums_size], self.arithmetic.sums).view(
             [self.points, self.block, self.width], [sums_size, self.width, 1]
         )
 
@@ -188,8 +225,8 @@ class _Kernel:
             tiles = piece_length(code, count, block, self.block)
             # The spare rows of the last register tile are multiplied too. Leftover bits could be slow subnormals.
             for spare, point in code.grid(-tiles % self.choice.rows, self.points):
-                for k, lanes in vectors(code, self.depth, self.cpu.lanes):
-                    inputs[point, tiles + spare, k] = const(0, "float32", lanes)
+                for k, lanes in vectors(code, self.depth, self.input_lanes):
+                    inputs[point, tiles + spare, k] = const(0, dtype, lanes)
             for panel, columns in panels(code, first, end, product.columns, self.width):
                 assert isinstance(columns, int)
                 with code.outlined():
@@ -200,13 +237,13 @@ class _Kernel:
                         self._transform_output(group, number, sums, tile, panel * self.width, columns)
 
         if self.choice.stages == 1:
-            inputs = inputs_in(code.scratch([self.points, inputs_size], "float32"))
+            inputs = inputs_in(code.scratch([self.points, inputs_size], dtype))
             for group, block in code.parallel_grid(product.groups, blocks):
                 for tile in code.loop(piece_length(code, count, block, self.block)):
                     self._transform_input(group, block * self.block + tile, inputs, tile)
                 finish(group, block, inputs, 0, panel_count)
             return
-        shared = code.temporary([product.groups, blocks, self.points, inputs_size], "float32")
+        shared = code.temporary([product.groups, blocks, self.points, inputs_size], dtype)
         for group, number in code.parallel_grid(product.groups, count):
             block, tile = map(code.index, unravel(number, [blocks, self.block]))
             self._transform_input(group, number, inputs_in(shared.at(group, block)), tile)
@@ -237,8 +274,9 @@ class _Kernel:
         kernels = panelled.reshape(*panelled.shape[:4], -1)
         with np.errstate(all="ignore"):  # not BLAS, whose rounding changes with the CPU and the number of its cores
             result: Array = np.einsum("pk,...kn->...pn", matrix.reshape(-1, matrix.shape[-1]), kernels)
-        result = result.reshape(*panelled.shape[:3], *matrix.shape[:2], -1)
-        return result.transpose(1, 0, 3, 2, 4, 5)
+        result = result.astype(self.arithmetic.right, copy=False)
+        words = result.reshape(*panelled.shape[:3], *matrix.shape[:2], -1, self.arithmetic.per_word, self.width)
+        return words.transpose(1, 0, 3, 2, 4, 5, 7, 6)
 
     def _locate(self, tile: Int) -> list[Int]:
         """The position of a tile's first output."""
@@ -256,7 +294,7 @@ class _Kernel:
                     source = source.view(
                         [source.shape[0], 1, *source.shape[1:]], [source.strides[0], 0, *source.strides[1:]]
                     )
-                for channel, lanes in vectors(code, source.shape[-1], self.cpu.lanes):
+                for channel, lanes in vectors(code, source.shape[-1], self.input_lanes):
                     target = inputs.view(
                         [self.y.points, self.x.points],
                         [self.x.points * inputs.strides[0], inputs.strides[0]],
@@ -270,13 +308,15 @@ class _Kernel:
     ) -> None:
         code, y, x = self.code, self.y, self.x
         *outer, top, left = corner
-        half = code.local([y.points, x.points, lanes], "float32")
-        width, zero = source.shape[-2], const(0, "float32", lanes)
+        dtype, zero_point = self.arithmetic.left, self.product.zero_point
+        half = code.local([y.points, x.points, lanes], dtype)
+        width, zero = source.shape[-2], const(0, dtype, lanes)
         is_interior = (lift(left) >= 0) & (lift(left) + (x.points - 1) * x.input_step < width)
         for i in code.loop(y.points):
             position = [*outer, top + i * y.input_step]
             start = code.index(source.offset([batch, *position, left, channel]))
             loads = [source.load(start + j * x.input_step * source.strides[-2], lanes) for j in range(x.points)]
+            loads = [load.astype(dtype) + -zero_point if dtype != "float32" else load for load in loads]
             values = [code.variable(zero) for _ in loads]
             with code.when(is_inside(position, source.shape[1:-2])):
                 with code.when(is_interior):
@@ -296,15 +336,17 @@ class _Kernel:
 
     def _multiply(self, inputs: Tensor, weights: Tensor, sums: Tensor, tiles: Int, columns: int) -> None:
         code, rows = self.code, self.choice.rows
-        share, piece = -(-self.width // self.choice.tiles), self.depth * self.width
+        steps, step_size = map(int, weights.shape[1:])
+        share, piece = -(-step_size // self.choice.tiles), self.depth * self.width
         ahead = -(-2048 // piece) * piece
-        is_streamed = 4 * self.points * self.depth * int(self.product.columns) > self.cpu.l2_bytes // 4
+        elements = self.points * self.depth * int(self.product.columns)
+        is_streamed = item_size(weights.dtype) * elements > self.cpu.l2_bytes // 4
         for point, number in code.grid(self.points, (tiles + (rows - 1)) // rows):
-            tile = RegisterTile(code, self.cpu, rows, columns)
+            tile = RegisterTile(code, self.cpu, rows, columns, self.arithmetic)
             tile.fill()
-            upcoming = weights.at(point).view([0], None, number * (self.depth * share) + ahead)
+            upcoming = weights.at(point).view([0], None, number * (steps * share) + ahead)
             left = [inputs.at(point, number * rows + row) for row in range(rows)]
-            tile.accumulate(left, weights.at(point), self.depth, [prefetcher(code, upcoming, share)] * is_streamed)
+            tile.accumulate(left, weights.at(point), steps, [prefetcher(code, upcoming, share)] * is_streamed)
             tile.copy_to(sums.at(point, number * rows).view([rows, self.width]))
 
     def _transform_output(self, group: Int, tile: Int, sums: Tensor, row: Int, first_column: Int, columns: int) -> None:
@@ -322,7 +364,7 @@ class _Kernel:
             for axis, start in ((y, top), (x, left))
         )
         for column, lanes in vectors(code, columns, self.cpu.lanes):
-            half = code.local([y.outputs, x.points, self.cpu.lanes], "float32")
+            half = code.local([y.outputs, x.points, self.cpu.lanes], sums.dtype)
             for j in code.loop(x.points):
                 values = [
                     code.let(sums.vector([i * x.points + j, row, column], self.cpu.lanes)) for i in range(y.points)
@@ -335,7 +377,16 @@ class _Kernel:
                 for k, result in enumerate(self.along_x.transform_output(code, values)):
                     with code.when(widths > k):
                         pixel = start + k * x.window.dilation
-                        self.product.store(group, pixel, first_column + column, code.let(result).shuffle(range(lanes)))
+                        total = code.let(self._divided(result)).shuffle(range(lanes))
+                        self.product.store(group, pixel, first_column + column, total)
                     self.product.site.prefetch_for_store(
                         *self.product.position(group, pixel + x.outputs, first_column + column)
                     )
+
+    def _divided(self, multiple: Expr) -> Expr:
+        """An odd factor has an inverse modulo 2^32, and a shift takes out the twos."""
+        if (divisor := self.along_y.divisor * self.along_x.divisor) == 1:
+            return multiple
+        twos = (divisor & -divisor).bit_length() - 1
+        inverse = const(pow(divisor >> twos, -1, 2**32), "uint32", multiple.lanes)
+        return maths.wrapping(operator.mul)(multiple.astype("uint32"), inverse).astype("int32") >> twos

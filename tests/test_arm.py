@@ -234,6 +234,16 @@ def test_fixed_point_rounding(ties_away):
 
 
 @needs_qemu
+@pytest.mark.parametrize("target", ["aarch64", "cortex-a76"])
+def test_winograd_on_integers(target):
+    rng, axes = np.random.default_rng(0), [Window(13, 3, before=1, after=1)] * 2
+    x, weights = rng.integers(0, 256, (1, 13, 13, 22), "uint8"), rng.integers(-128, 128, (1, 18, 22, 3, 3), "int8")
+    check_candidates(
+        lambda x: convolve_integers(x, constant(weights), axes, 9), x, algorithm="winograd", target=target, count=3
+    )
+
+
+@needs_qemu
 def test_nan_and_infinity_survive():
     x = noise(1, 4, 40)
     x[0, 0, 3], x[0, 1, 39], x[0, 2] = np.nan, np.inf, -np.inf

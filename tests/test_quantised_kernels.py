@@ -1,9 +1,12 @@
 """The short cuts on quantised tensors: tables, rescaling in one step, and staying in 8 bits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layers import check_candidates, windows
 from litert_oracle import gated_block
 
 import opsetc
@@ -12,6 +15,7 @@ from opsetc.importers.tflite.fixed_point import rescale, rescale_small, split_mu
 from opsetc.importers.tflite.magnitudes import magnitude
 from opsetc.passes import optimise
 from opsetc.relay_ops.activations import Relu, Sigmoid
+from opsetc.relay_ops.arithmetic import where
 from opsetc.relay_ops.conversion import cast
 from opsetc.relay_ops.convolution import convolve
 from opsetc.relay_ops.integer_convolution import convolve_integers, multiply_integers
@@ -159,3 +163,46 @@ def test_weights_with_a_zero_point_are_multiplied_as_bytes(dtype, low, high, nar
     axes = [Window(7, 3, before=1, after=1), Window(6, 3, stride=2, after=1)]
     module = check(lambda x: convolve_integers(x, constant(weights), axes, 101), all_bytes(dtype, 2, 7, 6, 12))
     assert all("w-i8" in x["workload"] for x in module.description["kernels"] if "workload" in x) == narrowed
+
+
+@settings(max_examples=30)
+@given(
+    windows(kernels=(2, 3)),
+    st.sampled_from([(4, 1, 1), (34, 21, 2), (12, 40, 1), (64, 16, 1)]),
+    byte_types,
+    st.booleans(),
+    st.sampled_from(CPU_TARGETS),
+    st.integers(0, 99),
+)
+def test_winograd_on_integers_is_exact(axes, sizes, dtype, is_open, target, seed):
+    (channels, columns, groups), rng, limits = sizes, np.random.default_rng(seed), np.iinfo(dtype)
+    axes[-2:] = [replace(w, size=w.size + 4, stride=min(w.stride, 2), dilation=1) for w in axes[-2:]]
+    axes[-1] = replace(axes[-1], kernel=3)
+    x = rng.choice([limits.min, limits.max, 3], (2, *(w.size for w in axes), groups * channels)).astype(dtype)
+    weights = rng.choice([-128, 127, 1], (groups, columns, channels, *(w.kernel for w in axes))).astype("int8")
+    zero_point = int(rng.choice([limits.min, limits.max, 7]))
+
+    def build(x):
+        fitted = [replace(w, size=size) for w, size in zip(axes, x.shape[1:])]
+        return convolve_integers(x, constant(weights), fitted, zero_point)
+
+    shapes = {0: ["n", *(f"s{i}" for i in range(len(axes))), groups * channels]} if is_open else None
+    check_candidates(build, x, algorithm="winograd", target=target, shapes=shapes, seed=seed)
+
+
+@pytest.mark.parametrize("target", CPU_TARGETS)
+def test_winograd_takes_only_the_layers_whose_sums_it_can_hold(target):
+    """With weights all of -128, 114 channels come just under 2^25. Both layers have the same types."""
+    x, axes = np.full((1, 24, 24, 116), 255, "uint8"), [Window(24, 3, before=1, after=1)] * 2
+    x[:, 12:] = all_bytes("uint8", 1, 12, 24, 116) // 128 * 255
+    large = np.full((1, 64, 116, 3, 3), -128, "int8")
+    large[:, ::2] = 127
+    small = large.copy()
+    small[:, :, 114:] = 0
+
+    def build(x):
+        sums = [convolve_integers(x, constant(weights), axes, 0) for weights in (small, large)]
+        return [where(y < 0, 1 - y, y) for y in sums]
+
+    kernels = check(build, x, target=target, threads=1).description["kernels"]
+    assert [x["algorithm"].startswith("winograd") for x in kernels if "workload" in x] == [True, False]

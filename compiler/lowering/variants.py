@@ -11,7 +11,7 @@ from opsetc.relay_ops.elementwise import Elementwise
 from opsetc.relay_ops.kernel.tensor import is_small_constant
 from opsetc.relay_ops.movement import Take
 from opsetc.schedules import Group
-from opsetc.schedules.layer import may_skip_zeros
+from opsetc.schedules.layer import has_short_sums, may_skip_zeros
 
 MOST_VARIANTS = 16  # of one kernel, with other numbers built in; each costs a run of LLVM, and saves a few loads
 
@@ -25,7 +25,8 @@ def identity(group: Group, ignored: Iterable[Value] = ()) -> Hashable:
     number = {value: i for i, value in enumerate(values_of(group))}
     wiring = tuple((node.op, node is group.anchor, *(number[x] for x in node.inputs)) for node in group.nodes)
     types = {value: value.type for value in ignored}
-    return wiring, may_skip_zeros(group.anchor), *(types.get(value) or _what_kernels_see(value) for value in number)
+    of_weights = may_skip_zeros(group.anchor), has_short_sums(group.anchor)
+    return wiring, of_weights, *(types.get(value) or _what_kernels_see(value) for value in number)
 
 
 def _what_kernels_see(value: Value) -> Hashable:

@@ -1,6 +1,8 @@
 """ONNX's convolutions, pooling, resizing, normalisation and attention, against ONNX Runtime."""
 
 import itertools
+import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -10,10 +12,11 @@ from onnx.helper import make_node
 from onnx_oracle import check_with_onnxruntime, model_of_nodes
 
 import opsetc
-from support import noise
+from support import assert_close, noise
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 IMAGES = ("n", 4, "h", "w")
+HALF = Fraction(1, 2)
 few = settings(max_examples=3)
 
 
@@ -76,8 +79,8 @@ def test_pooling(kernel, strides, before, after, auto_pad, is_open):
 @given(data=st.data())
 def test_resize(mode, data):
     rows, constants = [], {"roi": np.array([0, 0, 0.1, -0.2, 1, 1, 0.8, 1.1], "float32")}
-    kinds = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
-    for kind in (*kinds, *["tf_crop_and_resize"] * (mode != "nearest")):
+    kinds = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+    for kind in (*kinds, *["half_pixel_symmetric", "tf_crop_and_resize"] * (mode != "nearest")):
         attributes = {"mode": mode, "coordinate_transformation_mode": kind}
         if mode == "nearest":
             attributes["nearest_mode"] = data.draw(
@@ -95,6 +98,32 @@ def test_resize(mode, data):
             constants[kind] = np.array([1, 1, *scales], "float32")
             rows.append(("Resize", f"x,roi,{kind}", attributes))
     check_images(rows, constants)
+
+
+ROUNDINGS = {
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "round_prefer_floor": lambda position: math.ceil(position - HALF),
+    "round_prefer_ceil": lambda position: math.floor(position + HALF),
+}
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("given", [np.array([2, 3]), np.array([13, 4]), np.float32([0.7, 1.3]), np.float32([2, 0.5])])
+def test_nearest_symmetric_resize(rounding, given):
+    """Against the specification in fractions. ONNX Runtime's positions miss whole numbers, as from 6 to 2."""
+    x, is_scales = noise(6, 9), given.dtype == "float32"
+
+    def sources(size, number):
+        scale = Fraction(number) if is_scales else Fraction(number, size)
+        count = math.floor(size * scale)
+        offset = size * HALF * (1 - count / (scale * size))
+        return np.clip([ROUNDINGS[rounding](offset + (i + HALF) / scale - HALF) for i in range(count)], 0, size - 1)
+
+    attributes = {"nearest_mode": rounding, "coordinate_transformation_mode": "half_pixel_symmetric"}
+    nodes = nodes_of(("Resize", "x,,given" if is_scales else "x,,,given", attributes))
+    module = opsetc.compile(model_of_nodes(nodes, {"x": x}, {"given": given}))
+    assert_close(module.run([x]), [x[np.ix_(*map(sources, x.shape, given.tolist()))]])
 
 
 @pytest.mark.parametrize(("op_type", "opset"), [("Upsample", 9), ("Resize", 10), ("Resize", 13)])

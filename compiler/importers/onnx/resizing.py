@@ -114,7 +114,8 @@ def _positions(stretch: Stretch, coordinates: Any) -> Value:
     if coordinates != "half_pixel_symmetric":
         return where(equal(stretch.scale, 1), stretch.steps, stretch.positions(coordinates))
     size, count = (real(number, stretch.scale.dtype) for number in (stretch.size, stretch.count))
-    return size / 2 * (1 - count / (stretch.scale * size)) + (stretch.steps + 0.5) / stretch.scale - 0.5
+    # In this form a position that is a whole number stays one, for the usual scales.
+    return ((size * stretch.scale - count) / 2 + stretch.steps + 0.5) / stretch.scale - 0.5
 
 
 def _cropped(node: OnnxNode, x: Value, stretches: Sequence[Stretch], roi: Value, mode: str, rounding: str) -> Value:

@@ -48,14 +48,13 @@ def holdings():
 
 
 def growth(step, count):
-    """The less of two rounds. A leak shows in both, and one of the interpreter's own tables may grow in either."""
+    """The least of four rounds. A leak shows in all; the first fills caches, and a table may grow once in any."""
     readings = [holdings()]
-    for _ in range(2):
+    for _ in range(4):
         for turn in range(count):
             step(turn)
         readings.append(holdings())
-    first, second, third = readings
-    return {name: min(second[name] - first[name], third[name] - second[name]) for name in first}
+    return {name: int(np.diff([reading[name] for reading in readings]).min()) for name in readings[0]}
 
 
 def growth_over_runs(library):

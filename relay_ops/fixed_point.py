@@ -48,7 +48,7 @@ def _high_halves(a: Expr, b: Expr, adjust: Callable[[Expr], Expr] = lambda produ
 class Rescale(Elementwise):
     """((x * factor >> 30) + addend) >> count, with one addend for negative products and one for the others.
 
-    It takes half the instructions of `HighMultiply` and `RoundingShift`, but only for an `x` below `LIMIT` in
+    It takes fewer instructions than `HighMultiply` and `RoundingShift`, but only for an `x` below `LIMIT` in
     magnitude, addends below 2^30, and a count from 0 to 31.
     """
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from opsetc.dtypes import BYTES, Array, value_range
 from opsetc.graph import TensorType, Value, require
 from opsetc.relay_ops.convolution import Conv
@@ -36,6 +38,13 @@ class IntegerConv(Conv):
         # These sums are exact in f64, for which NumPy has a fast matrix product.
         total = super().reference(x.astype("float64") - self.zero_point, weights.astype("float64"), pads)
         return total.astype("int64").astype("int32")
+
+    def largest_sum(self, x: Value, weights: Array) -> int:
+        """The greatest magnitude that any input of that type can give."""
+        low, high = (int(end) - self.zero_point for end in value_range(x.dtype))
+        within = tuple(range(2, weights.ndim))
+        positive, negative = (part(weights, 0).sum(within, "int64") for part in (np.maximum, np.minimum))
+        return int(np.abs([high * positive + low * negative, low * positive + high * negative]).max(initial=0))
 
 
 def _widened(x: Operand, zero_point: int) -> Operand:

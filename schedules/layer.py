@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opsetc.dtypes import Array, short_name, value_range
+from opsetc.dtypes import Array, short_name
 from opsetc.graph import Dim, Node, dims
 from opsetc.relay_ops.activations import Clamp, Relu
 from opsetc.relay_ops.convolution import Conv
@@ -147,18 +147,11 @@ def is_unit(stride: Int) -> bool:
 
 def has_short_sums(node: Node) -> bool:
     """Whether a layer is an integer one with several taps, whose sums fit in SHORT_SUM_BITS on any input."""
-    if (
-        not isinstance(node.op, IntegerConv)
-        or not node.inputs[1].foldable
-        or dims.product(node.inputs[1].shape[3:]) == 1
-    ):
+    if not isinstance(node.op, IntegerConv):
         return False
-    x, weights = node.inputs[0], node.inputs[1].array()
-    low, high = (int(end) - node.op.zero_point for end in value_range(x.dtype))
-    within = tuple(range(2, weights.ndim))
-    positive, negative = (part(weights, 0).sum(within, "int64") for part in (np.maximum, np.minimum))
-    extremes = np.abs([high * positive + low * negative, low * positive + high * negative])
-    return bool(extremes.max(initial=0) < 2 ** (SHORT_SUM_BITS - 1))
+    x, weights, _ = node.inputs
+    has_taps = weights.foldable and dims.product(weights.shape[3:]) != 1
+    return has_taps and node.op.largest_sum(x, weights.array()) < 2 ** (SHORT_SUM_BITS - 1)
 
 
 def may_skip_zeros(node: Node) -> bool:

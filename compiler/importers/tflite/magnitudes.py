@@ -33,6 +33,5 @@ def magnitude(x: Value, depth: int = 8) -> int:
     if isinstance(x.op, Rescale):
         return ((of(0) * of(1) >> 30) + max(of(2), of(3)) >> int(x.inputs[4].array().min())) + 2
     if isinstance(x.op, IntegerConv) and (weights := x.inputs[1]).foldable:
-        sums = np.abs(weights.array(), dtype="int32").sum(tuple(range(2, weights.rank)), "int64")
-        return min(255 * int(sums.max(initial=0)), of_type)
+        return min(x.op.largest_sum(x.inputs[0], weights.array()), of_type)
     return of_type

@@ -20,6 +20,7 @@ from opsetc.importers.tflite.quantization import (
     product_ratio,
     requantized,
     round_away,
+    scale_ratio,
     stored,
 )
 from opsetc.importers.tflite.tensors import Tensor
@@ -119,7 +120,7 @@ def prelu(op: Operator, x: Tensor, alpha: Tensor) -> Value:
         return leaky(x.value, alpha.value)
     steps = centred(x)
     below = rescale(steps * centred(alpha), product_ratio(x, alpha, op.output))
-    return stored(where(steps < 0, below, rescale(steps, np.float64(x.scale) / op.output.scale)), op.output)
+    return stored(where(steps < 0, below, rescale(steps, scale_ratio(x, op.output))), op.output)
 
 
 @converts("POW")

@@ -19,6 +19,7 @@ from opsetc.importers.tflite.quantization import (
     centred,
     clamped,
     requantized,
+    scale_ratio,
     stored,
     tabulated,
     through_floats,
@@ -75,7 +76,7 @@ def relu(op: Operator, x: Tensor) -> Value:
         return clamped(x.value, _RELUS[op.kind])
     if x.scale == op.output.scale:
         return stored(centred(x), op.output, _RELUS[op.kind])
-    return requantized(centred(x), np.float64(x.scale) / op.output.scale, op.output, _RELUS[op.kind])
+    return requantized(centred(x), scale_ratio(x, op.output), op.output, _RELUS[op.kind])
 
 
 @converts("LEAKY_RELU")
@@ -85,14 +86,14 @@ def leaky_relu(op: Operator, x: Tensor) -> Value:
         return activations.leaky(x.value, op["alpha"])
     steps = centred(x)
     below = rescale(steps, np.float64(x.scale) * op["alpha"] / op.output.scale)
-    return stored(where(steps < 0, below, rescale(steps, np.float64(x.scale) / op.output.scale)), op.output)
+    return stored(where(steps < 0, below, rescale(steps, scale_ratio(x, op.output))), op.output)
 
 
 @converts("ABS")
 def absolute(op: Operator, x: Tensor) -> Value:
     if not x.quantization:
         return arithmetic.Abs()(x.value)
-    return requantized(arithmetic.Abs()(centred(x)), np.float64(x.scale) / op.output.scale, op.output)
+    return requantized(arithmetic.Abs()(centred(x)), scale_ratio(x, op.output), op.output)
 
 
 def _table_of_steps(op: Operator, x: Tensor, function: Callable[[Value], Value]) -> Value:

@@ -76,12 +76,17 @@ def stored(steps: Value, output: Declaration, bounds: Bounds = BOUNDS[NONE]) -> 
 
 def requantized(x: Value, real: ArrayLike, output: Declaration, bounds: Bounds = BOUNDS[NONE]) -> Value:
     """The integers `x * real`, stored as `output`."""
-    # The two roundings differ only on negative numbers, which a ReLU removes.
     low, high = stored_range(output, bounds)
+    # The two roundings differ only on negative numbers, which a ReLU removes.
     keeps_negatives = low < output.zero_point
     if codes := rescale_small(x, real, keeps_negatives, output.zero_point):
         return cast(clip(codes, low, high), output.dtype)
     return stored(rescale(x, real, keeps_negatives), output, bounds)
+
+
+def scale_ratio(x: Quantizable, output: Quantizable) -> np.float64:
+    """In f64, as in the reference kernels. In f32, one result in 100,000 would be a step off."""
+    return np.float64(x.scale) / output.scale
 
 
 def product_ratio(a: Quantizable, b: Quantizable, output: Quantizable) -> np.float64:
@@ -139,7 +144,7 @@ def dequantize(op: Operator, x: Tensor) -> Value:
 def quantize(op: Operator, x: Tensor) -> Value:
     output = op.output
     if x.dtype not in FLOATS:
-        ratio = np.float64(x.scale) / output.scale
+        ratio = scale_ratio(x, output)
         if output.dtype == "int32":
             return rescale(centred(x), ratio) + output.zero_point
         return requantized(centred(x), ratio, output)

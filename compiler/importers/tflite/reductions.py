@@ -9,7 +9,15 @@ from opsetc.graph import Dim, Value, constant, dims, require, vector
 from opsetc.importers.tflite import fixed_point, interpolated
 from opsetc.importers.tflite.fixed_point import apply_multiplier, rounding_shift, shift_left, split_multiplier
 from opsetc.importers.tflite.operator import Operator, converts
-from opsetc.importers.tflite.quantization import activated, centred, dequantized, requantized, round_away, stored
+from opsetc.importers.tflite.quantization import (
+    activated,
+    centred,
+    dequantized,
+    requantized,
+    round_away,
+    scale_ratio,
+    stored,
+)
 from opsetc.importers.tflite.tensors import Tensor
 from opsetc.limits import MAX_RANK
 from opsetc.relay_ops.arithmetic import at_least, at_most, where
@@ -55,7 +63,7 @@ def total(op: Operator, x: Tensor, axes: Tensor) -> Value:
     if not x.quantization:
         return reduce("sum", x.value, _axes(axes), op["keep_dims"])
     sums = reduce("sum", centred(x), _axes(axes), op["keep_dims"])
-    return requantized(sums, np.float64(x.scale) / op.output.scale, op.output)
+    return requantized(sums, scale_ratio(x, op.output), op.output)
 
 
 @converts("MEAN")
@@ -63,7 +71,7 @@ def average(op: Operator, x: Tensor, axes: Tensor) -> Value:
     if not x.quantization:
         return mean(x.value, _axes(axes), op["keep_dims"])
     # The multiplier takes in the division, scaled by a power of two so that it keeps its precision.
-    significand, exponent = map(int, split_multiplier(np.float64(x.scale) / op.output.scale))
+    significand, exponent = map(int, split_multiplier(scale_ratio(x, op.output)))
     count = vector(dims.maximum(_count(x, axes), 1))
     shift = at_most(BitLength()(cast(count, "int32")) - 1, 31 + exponent)
     divided = cast(shift_left(constant(significand), cast(shift, "int64")) // count, "int32")

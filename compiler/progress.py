@@ -43,6 +43,17 @@ def tracked(items: Iterable[T], stage: str, total: int) -> Iterator[T]:
 
 
 @contextmanager
+def as_one_stage(stage: str, done: float = 0, total: float | None = None) -> Iterator[None]:
+    """Report the block as a whole, and none of its own reports."""
+    report(stage, done, total)
+    token = _job.set(_Job())
+    try:
+        yield
+    finally:
+        _job.reset(token)
+
+
+@contextmanager
 def shown(title: str, is_wanted: bool | None = None) -> Iterator[None]:
     """Show the block's reports if it takes long: by default on a terminal or in a notebook. The outermost one decides.
 

@@ -46,10 +46,22 @@ def command(
         bool, typer.Option("--every-tensor", help="Compare the inner tensors even if the outputs agree.")
     ] = False,
     seed: Annotated[int, typer.Option(min=0, help="For made-up inputs.")] = 0,
+    progress: Annotated[bool, typer.Option(help="Show on standard error how far a long check has come.")] = True,
 ) -> None:
     """Compare compiled code with a reference, and name the first node that departs."""
     from opsetc.cli.arrays import read_inputs
     from opsetc.errors import printable
+    from opsetc.verification import Verification
+
+    printed: list[str] = []
+
+    def show(*lines: str) -> None:
+        printed.extend(lines)
+        for line in lines:
+            print(printable(line), flush=True)
+
+    def show_outputs(early: Verification) -> None:
+        show(early.headline, *early.output_lines)
 
     shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
     result = opsetc.verify(
@@ -66,6 +78,10 @@ def command(
         library=library,
         every_tensor=every_tensor,
         seed=seed,
+        progress=progress,
+        on_outputs=show_outputs,
     )
-    print(*map(printable, str(result).split("\n")), sep="\n")
+    if result.headline not in printed:
+        show(f"in an inner tensor, {result.headline}")
+    show(*result.search_lines)
     raise typer.Exit(0 if result else 1)

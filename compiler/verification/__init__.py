@@ -23,13 +23,13 @@ from opsetc.runtime.module import Module, load
 from opsetc.runtime.signature import Feeds
 from opsetc.schedules import backend_for
 from opsetc.schedules.options import Precision
-from opsetc.verification.findings import Departure, Verdict, Verification
+from opsetc.verification.findings import Departure, NanSource, Verdict, Verification
 from opsetc.verification.inputs import candidate_inputs
 from opsetc.verification.judgement import Judge
 from opsetc.verification.references import Interpreter, OnnxRuntime, Runs
 from opsetc.verification.search import Search
 
-__all__ = ["Departure", "Verdict", "Verification", "verify"]
+__all__ = ["Departure", "NanSource", "Verdict", "Verification", "verify"]
 
 Reference = Literal["auto", "interpreter", "onnxruntime"]
 
@@ -50,13 +50,15 @@ def verify(
     every_tensor: bool = False,
     seed: int = 0,
     progress: bool | None = None,
+    on_outputs: Callable[[Verification], object] | None = None,
 ) -> Verification:
     """Compile a model, and compare it with a reference on `inputs`, or on inputs made up from `seed`.
 
     The result is true if they agree, and otherwise names the first node that departs. `reference` is by default ONNX
     Runtime if it can run the model, and otherwise the interpreter. `library` is checked in place of a new build, and
     gives the defaults for the target and the precision. `every_tensor` compares inner tensors even if the outputs
-    agree. The other options are those of `compile`.
+    agree. `on_outputs` is given the verdict on the outputs before the search for a node begins. The other options are
+    those of `compile`.
     """
     with shown("verifying", progress):
         report("reading the model")
@@ -84,9 +86,9 @@ def verify(
                 module.reset()
                 return [module.run(expected.arrays) for _ in range(expected.runs)]
 
-            def judged(module: Module) -> dict[str, Verdict]:
+            def judged(runs: Runs) -> dict[str, Verdict]:
                 """For each output, the first run in which it departs, or else the last."""
-                got = [{name: arrays[name] for name in model.output_names} for arrays in run(module)]
+                got = [{name: arrays[name] for name in model.output_names} for arrays in runs]
                 verdicts: dict[str, Verdict] = {}
                 for verdict in judge.verdicts(got, expected.outputs):
                     if verdict.tensor not in verdicts or not verdicts[verdict.tensor].departs:
@@ -94,24 +96,30 @@ def verify(
                 return verdicts
 
             module = given or build(model)
-            verdicts = judged(module)
-            known = _earliest(verdicts)
-            if given and known and not (known := _earliest(judged(build(model)))):
-                notes.append(
-                    "a new build agrees, so the library comes from another model, other records or another opsetc"
-                )
-            variants = variant_options(target, mode, threads)
-            running = next((x for x in variants if x.target == module.description["target"]), variants[0])
-            search = Search(expected, judge, lambda part: run(build(part)), backend_for(running))
-            try:
-                departure = search.first_departure(known) if known or every_tensor else None
-            except Error as error:
-                if not known:
-                    raise
-                departure = None
-                notes.append(f"the search for the node stopped: {error}")
-        notes += _weak_outputs(expected)
-        return Verification(module.description["target"], expected.title, verdicts, departure, tuple(notes))
+            report("running the code")
+            verdicts = judged(ours := run(module))
+    notes += _weak_outputs(expected)
+    result = Verification(module.description["target"], expected.title, verdicts, notes=tuple(notes))
+    if on_outputs:
+        on_outputs(result)
+
+    with shown("searching" if result else "an output departs; searching", progress), located(model.path):
+        known = _earliest(verdicts)
+        if given and known and not (known := _earliest(judged(ours := run(build(model))))):
+            notes.append("a new build agrees, so the library comes from another model, other records or another opsetc")
+        variants = variant_options(target, mode, threads)
+        running = next((x for x in variants if x.target == result.target), variants[0])
+        search = Search(expected, judge, lambda part: run(build(part)), backend_for(running))
+        try:
+            result = replace(result, departure=search.first_departure(known) if known or every_tensor else None)
+            result = replace(result, first_nan=search.first_nan(ours, result.departure))
+        except Error as error:
+            if every_tensor and result:
+                raise
+            notes.append(f"the search for the node stopped: {error}")
+    if result.status == "inconclusive" and not every_tensor:
+        notes.append("to check the tensors that come before, give --every-tensor")
+    return replace(result, notes=tuple(notes))
 
 
 def _as_in(library: Module, source: ModelSource, outputs: Iterable[str] | None, state: State | None) -> Model:

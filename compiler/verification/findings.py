@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from opsetc.testing import Difference
+
+Status: TypeAlias = Literal["ok", "inconclusive", "wrong"]
+
+_RELATIONS = {"ok": "agrees with", "inconclusive": "is inconclusive against", "wrong": "departs from"}
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,11 @@ class Verdict:
     run: int  # from 0; only a model with state has more than one
     difference: Difference  # against the accuracy contract
     excuse: str = ""  # why a difference beyond the contract is no fault
+    is_conclusive: bool = True  # false if that excuse would cover a gross fault too
+
+    @property
+    def status(self) -> Status:
+        return "wrong" if self.departs else "ok" if self.is_conclusive else "inconclusive"
 
     @property
     def departs(self) -> bool:
@@ -44,6 +54,25 @@ class Departure:
 
 
 @dataclass(frozen=True)
+class NanSource:
+    """The first node that gives a NaN which reaches an output."""
+
+    node: str
+    ops: tuple[str, ...]  # none for an input of the model
+    tensor: str
+    count: int
+    index: tuple[int, ...]  # of the first NaN
+    seen_in: str  # the compiled code, the reference, or both
+
+    def __str__(self) -> str:
+        elements = f"{self.count} NaN, the first at {list(self.index)}"
+        if not self.ops:
+            return f"the NaN comes from the input {self.tensor!r}, which has {elements}"
+        where = f"{self.node!r} ({', '.join(self.ops)}), in {self.seen_in}"
+        return f"the first node that gives a NaN is {where}\n  tensor {self.tensor!r} has {elements}"
+
+
+@dataclass(frozen=True)
 class Verification:
     """True if nothing departs. As text, the report that `opsetc verify` prints."""
 
@@ -52,18 +81,36 @@ class Verification:
     outputs: dict[str, Verdict]
     departure: Departure | None = None
     notes: tuple[str, ...] = ()
+    first_nan: NanSource | None = None
+
+    @property
+    def status(self) -> Status:
+        if self.departure or any(verdict.departs for verdict in self.outputs.values()):
+            return "wrong"
+        return "ok" if all(verdict.is_conclusive for verdict in self.outputs.values()) else "inconclusive"
 
     @property
     def ok(self) -> bool:
-        return not (self.departure or any(verdict.departs for verdict in self.outputs.values()))
+        return self.status == "ok"
 
     def __bool__(self) -> bool:
-        return self.ok
+        return self.status != "wrong"
+
+    @property
+    def headline(self) -> str:
+        return f"the code for {self.target} {_RELATIONS[self.status]} {self.reference}"
+
+    @property
+    def output_lines(self) -> list[str]:
+        return [f"  {'WRONG' if x.departs else x.status:5} output {x}" for x in self.outputs.values()]
+
+    @property
+    def search_lines(self) -> list[str]:
+        """The rest of the report."""
+        found = [line for x in (self.departure, self.first_nan) if x for line in str(x).split("\n")]
+        return [*found, *(f"note: {note}" for note in self.notes)]
 
     def __str__(self) -> str:
-        lines = [f"the code for {self.target} {'agrees with' if self.ok else 'departs from'} {self.reference}"]
-        lines += [f"  {'WRONG' if x.departs else 'ok':5} output {x}" for x in self.outputs.values()]
-        lines += [str(self.departure)] if self.departure else []
-        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+        return "\n".join([self.headline, *self.output_lines, *self.search_lines])
 
     __repr__ = __str__  # what a failed `assert` and a notebook show

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,12 @@ NOISE = {"f32": 5 * RUNTIME_ROUNDING, "fast": 250 * RUNTIME_ROUNDING}
 MARGIN = 2
 TRIALS = 8  # a value near a threshold crosses it in only some
 SAMPLED_ELEMENTS = 16
+LARGE_SHARE = 0.1  # of a tensor's size. Rounding that moves it further would hide a gross fault.
+
+
+class Excuse(NamedTuple):
+    reason: str
+    is_conclusive: bool
 
 
 @dataclass
@@ -47,6 +54,14 @@ class Spread:
             errors = np.nan_to_num(element_errors(got, want), posinf=0)
             self.largest, self.typical = max(self.largest, errors.max()), max(self.typical, _root_mean_square(errors))
 
+    def share_of(self, want: Array) -> float:
+        """Of the tensor's size. Among integers a few may flip to any value, so only the typical move counts there."""
+        sizes = np.abs(np.nan_to_num(want.astype("float64"), posinf=0, neginf=0))
+        if not sizes.any():
+            return 1
+        typical = self.typical / _root_mean_square(sizes)
+        return max(typical, self.largest / sizes.max()) if want.dtype.name in FLOATS else typical
+
 
 class Judge:
     def __init__(self, reference: Interpreter, precision: str) -> None:
@@ -61,29 +76,32 @@ class Judge:
             for name, array in ours.items():
                 difference = compare(array, theirs[name], contract_bound(theirs[name], self._precision))
                 may_be_excused = not difference.is_close and array.dtype == theirs[name].dtype
-                excuse = self._excuse(self._tensors[name], run, array, theirs[name]) if may_be_excused else ""
-                yield Verdict(name, run, difference, excuse)
+                excuse = self._excuse(self._tensors[name], run, array, theirs[name]) if may_be_excused else None
+                yield Verdict(name, run, difference, *(excuse or ()))
 
-    def _excuse(self, value: Value, run: int, got: Array, want: Array) -> str:
+    def _excuse(self, value: Value, run: int, got: Array, want: Array) -> Excuse | None:
         if value in self._random:
-            return "not compared, since it depends on random numbers"
+            return Excuse("not compared, since it depends on random numbers", False)
         if got.shape != want.shape:
             is_unsteady = not value.is_static and any(x.changes_shape for x in self._growing_spreads(run, value))
-            return "not compared, since rounding alone changes its shape" if is_unsteady else ""
+            return Excuse("not compared, since rounding alone changes its shape", False) if is_unsteady else None
         errors, bound = element_errors(got, want), contract_bound(want, self._precision)
         if np.isinf(errors).any():
-            return ""
+            return None
         largest, typical = errors.max(), _root_mean_square(errors)
         for spread in self._growing_spreads(run, value):
             if largest <= MARGIN * spread.largest and typical <= max(MARGIN * spread.typical, bound):
-                return f"the largest error is {largest:.3g}, but rounding alone moves it by {spread.largest:.3g}"
-        return ""
+                reason = f"the largest error is {largest:.3g}, but rounding alone moves it by {spread.largest:.3g}"
+                if (share := spread.share_of(want)) < LARGE_SHARE:
+                    return Excuse(reason, True)
+                return Excuse(f"{reason}, or {share:.0%} of its size", False)
+        return None
 
     def _growing_spreads(self, run: int, value: Value) -> Iterator[Spread]:
         """The spread so far, and again after each further trial."""
         yield self._spreads[run, value]
         while self._trials < TRIALS:
-            report("measuring what rounding does", self._trials, TRIALS)
+            report(f"beyond the bound, so measuring what rounding does: trial {self._trials + 1}", self._trials, TRIALS)
             self._trials += 1
             self._try_noise(np.random.default_rng(self._trials))
             yield self._spreads[run, value]

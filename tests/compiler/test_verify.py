@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import opsetc
-from opsetc import cli, passes
+from opsetc import cli, passes, verification
 from opsetc import opset13 as ops
 from opsetc.importers.onnx.elementwise import SAME_IN_OPSET
 from opsetc.passes.pipeline import Stage
@@ -166,6 +166,57 @@ def test_amplified_rounding_is_told_from_a_fault(miscompiled, tail):
     assert wrong.departure.node == "culprit"
 
 
+@pytest.mark.parametrize(("gain", "status"), [(10, "ok"), (1000, "inconclusive")])
+def test_rounding_that_swamps_an_output_is_inconclusive(miscompiled, gain, status):
+    x = ops.parameter([64, 64], "f32")
+    result = opsetc.verify(opsetc.Model([ops.sin(ops.sin(miscompiled(x, 1e-6) * gain) * gain * 3), ops.relu(x)], [x]))
+    assert "rounding alone" in str(result)
+    assert (result.status, result.ok, bool(result)) == (status, status == "ok", True)
+    assert [verdict.status for verdict in result.outputs.values()] == [status, "ok"]
+    assert ("agrees" in str(result), "inconclusive" in str(result)) == (status == "ok", status != "ok")
+
+
+def test_the_outputs_are_judged_before_the_search(broken_pass, monkeypatch):
+    builds, seen = [], []
+    monkeypatch.setattr(verification, "compile", lambda *a, **k: builds.append(a) or opsetc.compile(*a, **k))
+    result = opsetc.verify(chain(), on_outputs=lambda early: seen.append((len(builds), early.status, early.departure)))
+    assert (seen, result.departure.node) == ([(1, "wrong", None)], "gate")
+
+
+MASKED_AND_KEPT = """net (float[4, 8] x) => (float[4, 8] y) <float zero = {0}> {
+    [masked] l = Log(x)
+    positive = Greater(x, zero)
+    m = Where(positive, l, x)
+    [root] r = Sqrt(m)
+    y = Tanh(r)
+}"""
+
+
+@pytest.mark.parametrize("reference", ["interpreter", "onnxruntime"])
+def test_the_first_nan_that_reaches_an_output_is_named(reference):
+    x = np.full((4, 8), 2, "float32")
+    assert opsetc.verify(parse(MASKED_AND_KEPT), [x], reference=reference).first_nan is None
+    x[1, 2] = x[3, 0] = -1
+    result = opsetc.verify(parse(MASKED_AND_KEPT), [x], reference=reference)
+    assert (result.ok, result.first_nan.node, result.first_nan.count, result.first_nan.index) == (
+        True,
+        "root",
+        2,
+        (1, 2),
+    )
+    assert "alike" in str(result)
+    x[0, 0] = np.nan
+    assert "from the input 'x'" in str(opsetc.verify(parse(MASKED_AND_KEPT), [x], reference=reference))
+
+
+@pytest.mark.parametrize(("error", "seen_in"), [(-100, "the code only"), (100, "the interpreter only")])
+def test_a_nan_on_one_side_is_named_beside_the_fault_behind_it(miscompiled, error, seen_in):
+    x = ops.parameter([4, 1], "f32")
+    model = opsetc.Model([ops.tanh(ops.sqrt(miscompiled(x, error), name="root"))], [x])
+    result = opsetc.verify(model, [np.full((4, 1), -error / 2, "float32")])
+    assert (result.departure.node, result.first_nan.node, result.first_nan.seen_in) == ("culprit", "root", seen_in)
+
+
 @pytest.mark.parametrize("reference", ["interpreter", "onnxruntime"])
 def test_a_deep_model_in_f16_agrees(reference):
     layers = "".join(f"m{i} = MatMul(x{i}, w) t{i} = Tanh(m{i}) x{i + 1} = Add(t{i}, x{i}) " for i in range(12))
@@ -184,6 +235,7 @@ def test_random_numbers_are_compared_only_where_they_must_agree(seed, reference,
     result = opsetc.verify(parse(text), reference=reference)
     assert result
     assert [not verdict.excuse for verdict in result.outputs.values()] == [is_compared, True]
+    assert result.status == ("ok" if is_compared else "inconclusive")
 
 
 def test_nans_must_be_where_the_reference_has_them(miscompiled):

@@ -13,7 +13,7 @@ from opsetc.graph.model import Model
 from opsetc.graph.tracing import named
 from opsetc.importers import ModelSource, State, read
 from opsetc.relay_ops.mixed_precision import keep_f32_between_nodes
-from opsetc.runtime.signature import Feeds, in_order
+from opsetc.runtime.signature import Feeds, in_order, with_aliases
 
 
 def interpret(
@@ -27,7 +27,7 @@ def interpret(
     with located(model.path):
         results = keep_f32_between_nodes(model.graph).evaluate(checked_inputs(model, inputs))
         with named("", "the outputs"):  # a broadcast takes its memory only when it is copied
-            return dict(zip(model.output_names, map(np.array, results)))
+            return with_aliases(model.outputs, dict(zip(model.output_names, map(np.array, results))))
 
 
 def checked_inputs(model: Model, inputs: Feeds) -> list[Array]:

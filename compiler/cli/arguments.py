@@ -40,6 +40,9 @@ StatePairs = Annotated[
         help="Keep a decoder's cache from run to run, or that output for that input. Repeatable.",
     ),
 ]
+Signature = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The signature of a TFLite model; by default serving_default.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz of inputs, or an .npy for each."),

@@ -11,7 +11,7 @@ import numpy as np
 from opsetc.dtypes import OPAQUE, Array
 from opsetc.errors import Error, InputError, file_errors, printable
 from opsetc.files import replacing
-from opsetc.runtime.signature import TensorInfo
+from opsetc.runtime.signature import TensorInfo, by_name
 
 
 def read_inputs(arguments: Sequence[str], infos: Sequence[TensorInfo]) -> dict[str, Array]:
@@ -26,6 +26,7 @@ def read_inputs(arguments: Sequence[str], infos: Sequence[TensorInfo]) -> dict[s
         if name is None and "=" in argument and not Path(argument).exists():
             name = argument.partition("=")[0]
         loaded = _load(Path(argument if name is None else argument[len(name) + 1 :]))
+        loaded = by_name(infos, loaded) if isinstance(loaded, dict) else loaded
         if isinstance(loaded, np.ndarray):
             if name is None and position >= len(names):
                 raise InputError(f"{argument}: there are only {len(names)} inputs")
@@ -34,6 +35,7 @@ def read_inputs(arguments: Sequence[str], infos: Sequence[TensorInfo]) -> dict[s
             feeds |= {name: loaded[f"{prefix}{i}"] for i, name in enumerate(names) if f"{prefix}{i}" in loaded}
         else:  # a file with all the inputs may hold more, such as the expected outputs
             feeds |= {name: loaded[name] for name in names} if loaded.keys() >= set(names) else loaded
+    feeds = by_name(infos, feeds)
     for info in infos:  # NumPy's files hold the types of ml_dtypes as plain bytes
         array = feeds.get(info.name)
         if array is not None and info.dtype.name in OPAQUE and array.dtype == f"V{info.dtype.itemsize}":

@@ -12,6 +12,7 @@ from opsetc.cli.arguments import (
     PrecisionOption,
     Records,
     Runnable,
+    Signature,
     StatePairs,
     Target,
     Threads,
@@ -31,6 +32,7 @@ def command(
     ] = None,
     threads: Threads = None,
     state: StatePairs = None,
+    signature: Signature = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 2,
     profile: Annotated[bool, typer.Option("--profile", help="Also show each kernel's time and share of peak.")] = False,
     html: Annotated[Path | None, typer.Option(help="Write the profile as a page, with a roofline plot.")] = None,
@@ -49,9 +51,11 @@ def command(
         if output:
             refuse_to_overwrite(output, file, records, other, *(Path(x.rpartition("=")[2]) for x in input or ()))
     if is_model(file):
-        module = opsetc.compile(file, target, shapes, precision.value, records, threads, state=parse_state(state))
-    elif state or (target, precision, records) != ("host", Precision.f32, None):
-        raise typer.BadParameter("--target, --precision, --records and --state are for a model, not a library")
+        module = opsetc.compile(
+            file, target, shapes, precision.value, records, threads, state=parse_state(state), signature=signature
+        )
+    elif state or signature or (target, precision, records) != ("host", Precision.f32, None):
+        raise typer.BadParameter("--target, --precision, --records, --state and --signature are for a model")
     else:
         module = opsetc.load(file, threads)
     with located(file):

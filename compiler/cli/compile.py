@@ -13,6 +13,7 @@ from opsetc.cli.arguments import (
     PrecisionOption,
     Records,
     Shapes,
+    Signature,
     StatePairs,
     Target,
     Threads,
@@ -38,6 +39,7 @@ def command(
     name: Annotated[str | None, typer.Option(help="The prefix of the C symbols; by default the output's stem.")] = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
+    signature: Signature = None,
     depfile: Annotated[
         Path | None, typer.Option(help="Also write the files that were read, as a rule for Make, Ninja or CMake.")
     ] = None,
@@ -55,7 +57,7 @@ def command(
         raise opsetc.Error(f"{depfile}: the depfile needs a name of its own, such as {output.with_suffix('.d')}")
     with shown("compiling", progress):
         report("reading the model")
-        read = opsetc.read(model, shapes, output_tensor or None, parse_state(state))
+        read = opsetc.read(model, shapes, output_tensor or None, parse_state(state), signature=signature)
         sources = {model, *read.data_files, *([records] if records else [])}
         module = opsetc.compile(read, target, None, precision.value, records, threads, name)
         refuse_to_overwrite(output, *sources)

@@ -10,6 +10,7 @@ from opsetc.cli.arguments import (
     ModelPath,
     OutputTensors,
     Shapes,
+    Signature,
     StatePairs,
     ir_files,
     parse_shapes,
@@ -26,10 +27,11 @@ def command(
     shape: Shapes = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
+    signature: Signature = None,
 ) -> None:
     """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
     output = output or destination or Path(f"{model.stem}.xml")
-    read = opsetc.read(model, parse_shapes(shape), output_tensor, parse_state(state))
+    read = opsetc.read(model, parse_shapes(shape), output_tensor, parse_state(state), signature=signature)
     xml, weights_file = ir_files(output, read)
     read.save(output)
     print(f"wrote {xml} and {weights_file}")

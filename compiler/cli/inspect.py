@@ -12,6 +12,7 @@ from opsetc.cli.arguments import (
     PrecisionOption,
     Records,
     Shapes,
+    Signature,
     StatePairs,
     Target,
     Threads,
@@ -47,6 +48,7 @@ def command(
     threads: Threads = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
+    signature: Signature = None,
 ) -> None:
     """Show what a model or a library holds, and how a model is compiled. It runs none of a library's code."""
     from opsetc.cli import inspection
@@ -56,11 +58,11 @@ def command(
     sources = map(context.get_parameter_source, ("target", "precision", "records", "threads"))
     has_options = any(source and source.name == "COMMANDLINE" for source in sources)
     if not is_model(file):
-        if passes or after or tir or asm or why or has_options or output_tensor or state:
+        if passes or after or tir or asm or why or has_options or output_tensor or state or signature:
             raise typer.BadParameter("a library can only list its kernels; for passes, code and targets give the model")
         inspection.show(inspection.describe_library(file, graph or kernels))
         return
-    model = opsetc.read(file, parse_shapes(shape), output_tensor, parse_state(state))
+    model = opsetc.read(file, parse_shapes(shape), output_tensor, parse_state(state), signature=signature)
     if kernels or graph or passes or not (after or tir or asm or why):
         inspection.show(inspection.describe_model(model, graph or passes))
     with_program = kernels or tir or asm or (has_options and not why)

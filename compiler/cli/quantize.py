@@ -12,6 +12,7 @@ from opsetc.cli.arguments import (
     ModelPath,
     OutputTensors,
     Shapes,
+    Signature,
     StatePairs,
     ir_files,
     parse_shapes,
@@ -48,6 +49,7 @@ def command(
     shape: Shapes = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
+    signature: Signature = None,
     progress: Annotated[
         bool | None, typer.Option("--progress/--no-progress", help="By default, on a terminal.")
     ] = None,
@@ -56,7 +58,7 @@ def command(
     output = output or Path(f"{model.stem}_{weights or 'int8'}.xml")
     if output.suffix.lower() != ".xml":
         raise opsetc.Error(f"{output}: a quantized model is written as OpenVINO IR, whose name must end in .xml")
-    read = opsetc.read(model, parse_shapes(shape), output_tensor, parse_state(state))
+    read = opsetc.read(model, parse_shapes(shape), output_tensor, parse_state(state), signature=signature)
     xml, weights_file = ir_files(output, read)
     samples = _samples(calibration, read) if calibration else None
     kept = [int(x) if x.isdecimal() else x for x in keep_float or ()]

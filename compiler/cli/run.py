@@ -10,6 +10,7 @@ from opsetc.cli.arguments import (
     Inputs,
     OutputTensors,
     Runnable,
+    Signature,
     StatePairs,
     Threads,
     is_model,
@@ -25,20 +26,23 @@ def command(
     threads: Threads = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
+    signature: Signature = None,
 ) -> None:
     """Run a library on arrays from files."""
     from opsetc.cli import arrays as files
     from opsetc.errors import located
 
     if is_model(file):
-        module = opsetc.compile(opsetc.read(file, outputs=output_tensor, state=parse_state(state)), threads=threads)
-    elif state:
-        raise typer.BadParameter("--state is for a model; a library is compiled already")
+        module = opsetc.compile(
+            opsetc.read(file, outputs=output_tensor, state=parse_state(state), signature=signature), threads=threads
+        )
+    elif state or signature:
+        raise typer.BadParameter("--state and --signature are for a model; a library is compiled already")
     else:
         module = opsetc.load(file, threads)
     names = output_tensor or [info.name for info in module.outputs]
     for name in names:
-        if all(info.name != name for info in module.outputs):
+        if all(name not in (info.name, *info.aliases) for info in module.outputs):
             raise opsetc.Error(f"{file}: has no output {name!r}; for an inner tensor, give the model, not a library")
     feeds = files.read_inputs([*(arrays or ()), *(input or ())], module.inputs)
     with located(file):

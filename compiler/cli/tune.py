@@ -11,6 +11,7 @@ from opsetc.cli.arguments import (
     Precision,
     PrecisionOption,
     Shapes,
+    Signature,
     StatePairs,
     Target,
     Threads,
@@ -38,6 +39,7 @@ def command(
     precision: PrecisionOption = Precision.f32,
     threads: Threads = None,
     state: StatePairs = None,
+    signature: Signature = None,
     ssh: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST", help="Measure on this host, which needs only a shell. Repeatable."),
@@ -69,7 +71,7 @@ def command(
     else:
         assert model is not None
         usual = parse_shapes(typical, are_numbers=True)
-        graph = opsetc.read(model, parse_shapes(shape), state=parse_state(state))
+        graph = opsetc.read(model, parse_shapes(shape), state=parse_state(state), signature=signature)
         feeds = arrays.read_inputs(input, graph.inputs) if input else None
         common: dict[str, Any] = {"target": target, "threads": threads, "precision": precision.value}
         common |= {"minutes": minutes, "records": records, "typical": usual, "inputs": feeds}

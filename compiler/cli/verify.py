@@ -14,6 +14,7 @@ from opsetc.cli.arguments import (
     Precision,
     Records,
     Shapes,
+    Signature,
     StatePairs,
     Threads,
     parse_shapes,
@@ -42,6 +43,7 @@ def command(
     threads: Threads = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
+    signature: Signature = None,
     every_tensor: Annotated[
         bool, typer.Option("--every-tensor", help="Compare the inner tensors even if the outputs agree.")
     ] = False,
@@ -66,7 +68,9 @@ def command(
     shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
     result = opsetc.verify(
         model,
-        read_inputs(files, opsetc.read(model, shapes, state=parse_state(state)).inputs) if files else None,
+        read_inputs(files, opsetc.read(model, shapes, state=parse_state(state), signature=signature).inputs)
+        if files
+        else None,
         target=target,
         shapes=shapes,
         precision=precision.value if precision else None,
@@ -74,6 +78,7 @@ def command(
         threads=threads,
         outputs=output_tensor,
         state=parse_state(state),
+        signature=signature,
         reference=reference.value,
         library=library,
         every_tensor=every_tensor,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from opsetc.files import StrPath
 from opsetc.graph import dims
 from opsetc.graph.nodes import Assert, Node, Value, ancestors, parameter
 from opsetc.graph.subgraph import Graph
-from opsetc.runtime.signature import TensorInfo
+from opsetc.runtime.signature import TensorInfo, by_name
 
 if TYPE_CHECKING:
     from opsetc.opsets.assembly import Network
@@ -63,11 +63,19 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(tensor_info, self.input_names, self.graph.parameters))
+        return self._ports(self.input_names, self.graph.parameters)
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(tensor_info, self.output_names, self.graph.results))
+        return self._ports(self.output_names, self.graph.results)
+
+    def _ports(self, names: Sequence[str], values: Sequence[Value]) -> tuple[TensorInfo, ...]:
+        """A port also answers to the other names of its tensor, such as its own beside a TFLite signature's."""
+        taken, aliases = {*self.input_names, *self.output_names}, defaultdict(list)
+        for name, value in self.tensors.items():
+            if name not in taken:
+                aliases[value].append(name)
+        return tuple(tensor_info(name, value, aliases.pop(value, ())) for name, value in zip(names, values))
 
     @cached_property
     def network(self) -> Network:
@@ -113,7 +121,7 @@ class Model:
             return outputs
 
         with located(self.path):
-            parameters = set_shapes(self.graph.parameters, shapes)
+            parameters = set_shapes(self.graph.parameters, by_name(self.inputs, shapes))
             graph = Graph.trace(parameters, partial(self.graph.inline, visit=copied))
         new.update(zip(self.graph.parameters, parameters))
         tensors = {name: new[value] for name, value in self.tensors.items() if value in new}
@@ -159,11 +167,11 @@ class Model:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
 
 
-def tensor_info(name: str, value: Value) -> TensorInfo:
+def tensor_info(name: str, value: Value, aliases: Iterable[str] = ()) -> TensorInfo:
     def label(dim: dims.Dim) -> int | str | None:
         return dim if isinstance(dim, int) else atom.name or None if (atom := dims.as_atom(dim)) else None
 
-    return TensorInfo(name, tuple(map(label, value.shape)), numpy_type(value.dtype))
+    return TensorInfo(name, tuple(map(label, value.shape)), numpy_type(value.dtype), tuple(aliases))
 
 
 def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:

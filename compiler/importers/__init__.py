@@ -21,25 +21,33 @@ IMPORTERS = {".onnx": "onnx", ".xml": "ir", ".tflite": "tflite", ".circle": "tfl
 
 
 def read(
-    model: ModelSource, shapes: Shapes | None = None, outputs: Iterable[str] | None = None, state: State | None = None
+    model: ModelSource,
+    shapes: Shapes | None = None,
+    outputs: Iterable[str] | None = None,
+    state: State | None = None,
+    *,
+    signature: str | None = None,
 ) -> Model:
     """Read an .onnx, .xml, .tflite or .circle file, or an `onnx.ModelProto`.
 
     `shapes` sets input shapes by name. `outputs` names the tensors, inner ones too, that replace the model's outputs.
     `state` maps inputs to outputs that feed them in the next run, and both leave the signature. "cache" pairs
-    `past_key_values.*` with `present.*`.
+    `past_key_values.*` with `present.*`. `signature` chooses among those of a TFLite or Circle file.
     """
     from opsetc.graph.model import Model
     from opsetc.importers.state import with_state
 
+    is_tflite = isinstance(model, str | os.PathLike) and IMPORTERS.get(Path(model).suffix.lower()) == "tflite"
+    if signature is not None and not is_tflite:
+        raise ModelError("`signature` needs the path of a .tflite or .circle file")
     if not isinstance(model, Model):
-        model, shapes = _imported(model, shapes), None
+        model, shapes = _imported(model, shapes, **({"signature": signature} if is_tflite else {})), None
     elif state is None:  # the outputs come first, since the part that they drop need not fit the shapes
         return model.with_outputs(outputs).with_shapes(shapes)
     return with_state(model.with_shapes(shapes), state).with_outputs(outputs)
 
 
-def _imported(model: ModelSource, shapes: Shapes | None) -> Model:
+def _imported(model: ModelSource, shapes: Shapes | None, **options: Any) -> Model:
     if type(model).__name__ == "ModelProto":
         from opsetc.importers.onnx import read_proto
 
@@ -53,6 +61,7 @@ def _imported(model: ModelSource, shapes: Shapes | None) -> Model:
                 raise ModelError("the file is empty")
         if path.suffix.lower() not in IMPORTERS:
             raise ModelError(f"the name of a model file must end in {', '.join(IMPORTERS)}")
-        result: Model = importlib.import_module(f"{__name__}.{IMPORTERS[path.suffix.lower()]}").read_file(path, shapes)
+        importer = importlib.import_module(f"{__name__}.{IMPORTERS[path.suffix.lower()]}")
+        result: Model = importer.read_file(path, shapes, **options)
     result.path = path
     return result

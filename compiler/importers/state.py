@@ -16,6 +16,7 @@ from opsetc.relay_ops.core.control_flow import Branch
 from opsetc.relay_ops.core.movement import full
 from opsetc.relay_ops.core.state import Assign, ReadState, ReadValue, StateSizes, StoreState
 from opsetc.relay_ops.opset.infrastructure import If
+from opsetc.runtime.signature import by_name
 
 if TYPE_CHECKING:
     from opsetc.importers import State
@@ -64,6 +65,8 @@ def _pairs(model: Model, state: State) -> Mapping[str, str]:
         raise ModelError(f"no input {PAST}* has an output {PRESENT}* to form a cache; name the pairs in `state`")
     if not isinstance(state, Mapping):
         raise ModelError(f"`state` must be 'cache' or a dict from inputs to outputs, not {state!r}")
+    outputs = {alias: info.name for info in model.outputs for alias in info.aliases}
+    state = {name: outputs.get(output, output) for name, output in by_name(model.inputs, state).items()}
     for role, names, known in (("input", state, model.input_names), ("output", state.values(), model.output_names)):
         if unknown := [name for name in names if name not in known]:
             listed = ", ".join(map(repr, known))

@@ -64,8 +64,12 @@ class Build:
         texts: dict[str, ProgramText] = {}
 
         def add(graph: Graph, variant: Options, label: str, weights: Weights) -> None:
-            self._inputs = list(map(tensor_info, model.input_names, graph.parameters))
-            self._outputs = list(map(tensor_info, model.output_names, graph.results))
+            self._inputs = list(
+                map(tensor_info, model.input_names, graph.parameters, (x.aliases for x in model.inputs))
+            )
+            self._outputs = list(
+                map(tensor_info, model.output_names, graph.results, (x.aliases for x in model.outputs))
+            )
             self._output_sizes = _output_sizes(graph)
             program = Program(graph, model.input_names, variant, weights, self._folder, label)
             # Each object has weak copies of TVM's helpers, and the linker keeps the first: they must run on any CPU.

@@ -35,7 +35,8 @@ def key_of(model: Model, *settings: Any) -> str | None:
     digest = _Digest()
     switches = {name: value for name, value in sorted(os.environ.items()) if name.startswith("OPSETC_")}
     try:
-        digest.add((_compiler(), switches, settings, model.input_names, model.output_names, model.graph))
+        names = [(info.name, info.aliases) for info in model.inputs + model.outputs]
+        digest.add((_compiler(), switches, settings, names, model.graph))
     except _OpaqueError:
         return None
     return digest.hash.hexdigest()

@@ -20,7 +20,7 @@ from opsetc.runtime.dlpack import CudaArray, borrow_all
 from opsetc.runtime.header import c_prefix
 from opsetc.runtime.library import Library, architecture_of, is_foreign, is_on_gpu
 from opsetc.runtime.library_file import check_library_name, install
-from opsetc.runtime.signature import Feeds, TensorInfo, in_order
+from opsetc.runtime.signature import Feeds, TensorInfo, by_name, in_order, with_aliases
 
 if TYPE_CHECKING:
     from opsetc.runtime.emulation import EmulatedContext
@@ -49,6 +49,7 @@ class Module:
         self._has_state = bool(self.description["variables"])
         self._takes_cuda_memory = takes_cuda_memory(self.description)
         self._no_outputs = (None,) * len(self.outputs)
+        self._has_aliases = any(info.aliases for info in self.outputs)
         _modules.add(self)
 
     def __repr__(self) -> str:
@@ -71,9 +72,10 @@ class Module:
         For a CUDA library, any of them may be a tensor on the GPU that speaks DLPack.
         """
         arrays = in_order(self.inputs, self._borrowed(inputs) if self._takes_cuda_memory else inputs)
-        if out is None:
-            return self._run(arrays, self._no_outputs)
-        targets = self._targets(out)
+        results = self._run(arrays, self._no_outputs) if out is None else self._run_into(arrays, self._targets(out))
+        return with_aliases(self.outputs, results) if self._has_aliases else results
+
+    def _run_into(self, arrays: list[Array], targets: list[Any]) -> dict[str, Array]:
         others = [x for x in (*arrays, *targets) if isinstance(x, np.ndarray)]
         direct = [
             x
@@ -169,6 +171,7 @@ class Module:
             if not isinstance(out, list | tuple) or len(out) != len(names):
                 raise InputError(f"`out` must be a dict by name, or a list of {len(names)} arrays")
             out = dict(zip(names, out))
+        out = by_name(self.outputs, out)
         arrays = borrow_all(out, names, "output") if self._takes_cuda_memory else out
         for name, array in arrays.items():
             if name not in names:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from opsetc.errors import InputError
 from opsetc.runtime.dlpack import CPU, CUDA, CudaArray, device_of
 
 Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class TensorInfo:
     name: str
     shape: tuple[int | str | None, ...]  # a dynamic size is its name, or None if it has none
     dtype: np.dtype[Any]
+    aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the tensor's other names in its model
 
     @property
     def is_static(self) -> bool:
@@ -33,11 +36,12 @@ class TensorInfo:
         return f"{self.name}: {self.type}"
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "shape": self.shape, "dtype": self.dtype.name}
+        entry = {"name": self.name, "shape": self.shape, "dtype": self.dtype.name}
+        return entry | {"aliases": self.aliases} if self.aliases else entry
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> TensorInfo:
-        return cls(entry["name"], tuple(entry["shape"]), numpy_type(entry["dtype"]))
+        return cls(entry["name"], tuple(entry["shape"]), numpy_type(entry["dtype"]), tuple(entry.get("aliases", ())))
 
     def accept(self, given: Any, role: str = "input") -> Array:
         """`given` as an array, if it has this type and shape."""
@@ -69,6 +73,42 @@ class TensorInfo:
         return len(shape) == len(self.shape)
 
 
+def by_name(infos: Sequence[TensorInfo], given: Mapping[str, T]) -> dict[str, T]:
+    """`given`, with the names of `infos` in place of their aliases."""
+    names = {alias: info.name for info in infos for alias in info.aliases}
+    renamed = {names.get(name, name): value for name, value in given.items()}
+    if len(renamed) < len(given):
+        twice = Counter(names.get(name, name) for name in given).most_common(1)[0][0]
+        raise InputError(f"{twice!r} is given twice, under two of its names")
+    return renamed
+
+
+class Outputs(dict[str, Array]):
+    """Arrays by name, which their aliases look up too."""
+
+    infos: Sequence[TensorInfo] = ()
+
+    def _name(self, key: Any) -> Any:
+        return next((info.name for info in self.infos if key in info.aliases), key)
+
+    def __missing__(self, key: str) -> Array:
+        if key not in self:
+            raise KeyError(key)
+        return self[self._name(key)]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(self._name(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(self._name(key), default)
+
+
+def with_aliases(infos: Sequence[TensorInfo], arrays: dict[str, Array]) -> dict[str, Array]:
+    outputs = Outputs(arrays)
+    outputs.infos = infos
+    return outputs
+
+
 def in_order(infos: Sequence[TensorInfo], feeds: Feeds) -> list[Array]:
     """The checked input arrays, from a mapping by name or a list."""
     if isinstance(feeds, (dict, Mapping)):
@@ -77,7 +117,9 @@ def in_order(infos: Sequence[TensorInfo], feeds: Feeds) -> list[Array]:
                 return [info.accept(feeds[info.name]) for info in infos]
         except KeyError:
             pass
-        names = [info.name for info in infos]
+        names, feeds = [info.name for info in infos], by_name(infos, feeds)
+        if feeds.keys() == set(names):
+            return in_order(infos, feeds)
         faults = [f"there is no input {name!r}" for name in feeds if name not in names]
         faults += [f"input {name!r} is missing" for name in names if name not in feeds]
         raise InputError(f"{'; '.join(faults)} (the inputs are {', '.join(map(repr, names)) or 'none'})")
@@ -98,7 +140,7 @@ def sample_inputs(infos: Sequence[TensorInfo], shapes: Mapping[str, Sequence[int
 
     A dynamic size that `shapes` leaves is that of its namesake in another input, or else a guess.
     """
-    shapes, rng = shapes or {}, np.random.default_rng(0)
+    shapes, rng = by_name(infos, shapes or {}), np.random.default_rng(0)
     if unknown := shapes.keys() - {info.name for info in infos}:
         raise InputError(f"a shape was given for {min(unknown)!r}, but the inputs are {', '.join(map(str, infos))}")
     named = {size: given for info in infos for size, given in zip(info.shape, shapes.get(info.name, ())) if size}

@@ -20,7 +20,7 @@ from opsetc.graph.model import Model, Shapes
 from opsetc.importers import IMPORTERS, ModelSource, State, read
 from opsetc.progress import report, shown
 from opsetc.runtime.module import Module, load
-from opsetc.runtime.signature import Feeds
+from opsetc.runtime.signature import Feeds, by_name
 from opsetc.schedules import backend_for
 from opsetc.schedules.options import Precision
 from opsetc.verification.findings import Departure, NanSource, Verdict, Verification
@@ -45,6 +45,7 @@ def verify(
     threads: int | None = None,
     outputs: Iterable[str] | None = None,
     state: State | None = None,
+    signature: str | None = None,
     reference: Reference = "auto",
     library: StrPath | Module | None = None,
     every_tensor: bool = False,
@@ -63,6 +64,8 @@ def verify(
     with shown("verifying", progress):
         report("reading the model")
         source, given = model, load(library, threads) if isinstance(library, str | PathLike) else library
+        if signature is not None:
+            source = read(source, None if given else shapes, signature=signature)
         model = _as_in(given, source, outputs, state) if given else read(source, shapes, outputs, state)
         defaults: dict[str, Any] = given.description if given else {"target": "host", "precision": "f32"}
         mode: Precision = precision or defaults["precision"]
@@ -129,7 +132,8 @@ def _as_in(library: Module, source: ModelSource, outputs: Iterable[str] | None, 
         model = read(source, {info.name: info.shape for info in library.inputs}, offered, state)
     model = model.with_outputs(outputs)
     with located(model.path):
-        if [(x.name, x.dtype) for x in model.inputs] != [(x.name, x.dtype) for x in library.inputs]:
+        taken = list(by_name(model.inputs, {x.name: x.dtype for x in library.inputs}).items())
+        if [(x.name, x.dtype) for x in model.inputs] != taken:
             raise Error(f"the library takes {', '.join(map(str, library.inputs))}, which are not the model's inputs")
         if absent := [name for name in model.output_names if name not in offered]:
             raise Error(f"the library has no output {absent[0]!r}")

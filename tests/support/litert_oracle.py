@@ -92,6 +92,12 @@ class Net:
             self.tolerances.update(dict.fromkeys(operator.outputs, steps))
         return operator.outputs if isinstance(out, list) else operator.outputs[0]
 
+    def sign(self, key, inputs, outputs):
+        """Make this subgraph a signature, with tensors by name."""
+        signature = schema.SignatureDefT(signatureKey=key, subgraphIndex=self.index)
+        signature.inputs, signature.outputs = ([schema.TensorMapT(*x) for x in y.items()] for y in (inputs, outputs))
+        self.model.signatureDefs = [*(self.model.signatureDefs or ()), signature]
+
     def content(self):
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")

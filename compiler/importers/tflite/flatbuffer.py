@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from opsetc.dtypes import BYTES, TABLE, Array, numpy_type
 from opsetc.errors import ModelError, located
 from opsetc.graph import require
 from opsetc.graph.tracing import budget
+from opsetc.importers.tflite.signatures import Port, Signature
 from opsetc.importers.tflite.tensors import Declaration, Quantization
 
 BINDINGS = {b"TFL3": "tflite", b"CIR0": "circle_schema.v0_10.circle"}  # by the identifier in bytes 4 to 8
@@ -53,11 +55,18 @@ class Subgraph:
         return self.tensors[step.outputs[0]].name if step.outputs else ""
 
 
-def parse(data: bytes) -> list[Subgraph]:
-    """The subgraphs, with the main one first."""
+@dataclass(frozen=True)
+class File:
+    subgraphs: list[Subgraph]
+    signatures: dict[str, Signature]
+    data_files: list[Path]
+
+
+def parse(path: Path) -> File:
+    data = path.read_bytes()
     require(data[4:8] in BINDINGS, "this is not a TFLite or Circle file: it lacks their identifier")
     try:
-        return _Reader(data).subgraphs()
+        return _Reader(data).file()
     except (struct.error, IndexError, ValueError, TypeError, OverflowError) as error:
         # The bindings check nothing, so this is how an offset that points nowhere shows.
         raise ModelError(f"{DAMAGED} ({error})") from error
@@ -65,6 +74,10 @@ def parse(data: bytes) -> list[Subgraph]:
 
 def _numbers(table: Any, field: str) -> Array:
     return np.zeros(0, "int32") if getattr(table, f"{field}IsNone")() else getattr(table, f"{field}AsNumpy")()
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
 
 
 def _entry(items: Sequence[T], index: int, what: str) -> T:
@@ -117,10 +130,21 @@ class _Reader:
             return np.frombuffer(self.data, "uint8", table.Size(), table.Offset())
         return _numbers(table, "Data")
 
-    def subgraphs(self) -> list[Subgraph]:
+    def file(self) -> File:
         subgraphs = list(map(self.subgraph, self.tables(self.model, "Subgraphs")))
         _entry(subgraphs, 0, "subgraph")
-        return subgraphs
+        signatures = dict(self.signature(table, subgraphs) for table in self.tables(self.model, "SignatureDefs"))
+        return File(subgraphs, signatures, [])
+
+    def signature(self, table: Any, subgraphs: Sequence[Subgraph]) -> tuple[str, Signature]:
+        tensors = _entry(subgraphs, table.SubgraphIndex(), "subgraph").tensors
+
+        def port(entry: Any) -> Port:
+            own = _entry(tensors, entry.TensorIndex(), "tensor").name
+            return _text(entry.Name()) or own, entry.TensorIndex()
+
+        inputs, outputs = (list(map(port, self.tables(table, field))) for field in ("Inputs", "Outputs"))
+        return _text(table.SignatureKey()), Signature(table.SubgraphIndex(), inputs, outputs)
 
     def subgraph(self, table: Any) -> Subgraph:
         tables = self.tables(table, "Tensors")
@@ -162,7 +186,7 @@ class _Reader:
         return options
 
     def tensor(self, table: Any, index: int) -> Declaration:
-        name = (table.Name() or b"").decode(errors="replace") or f"tensor{index}"
+        name = _text(table.Name()) or f"tensor{index}"
         dtype = self.type_names.get(table.Type(), f"type {table.Type()}").lower()
         shape, signature = (tuple(self.integers(table, field)) for field in ("Shape", "ShapeSignature"))
         raw = _entry(self.buffers, table.Buffer(), "buffer") if table.Buffer() else np.zeros(0, "uint8")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import TypeAlias
 
 from opsetc import limits
@@ -29,18 +28,19 @@ Wire: TypeAlias = Tensor | str  # a string is the handle of a resource variable
 class Builder:
     """While the graph is built, a variable is just its latest value. Only `main` loads and stores state."""
 
-    subgraphs: Sequence[Subgraph]
+    subgraphs: Mapping[int, Subgraph]
+    entry: int  # the index of the main subgraph
     variables: dict[str, Value] = field(default_factory=dict)
     loaded: dict[str, Value] = field(default_factory=dict)  # what the variables hold when a run starts
     callers: tuple[int, ...] = ()
     tensors: dict[str, Value] = field(default_factory=dict)  # those of the main subgraph, by name
 
     def main(self, *inputs: Value) -> list[Value]:
-        for index, subgraph in enumerate(self.subgraphs):
+        for index, subgraph in self.subgraphs.items():
             for position, tensor in enumerate(subgraph.tensors):
                 if tensor.is_variable:
                     self.load(f"{index}/{position}/{tensor.name}", _initial_value(tensor))
-        outputs = _values(self.call(0, [Tensor(x) for x in inputs]))
+        outputs = _values(self.call(self.entry, [Tensor(x) for x in inputs]))
         for name, first in self.loaded.items():
             last = self.variables[name]
             fits = (last.dtype, last.rank) == (first.dtype, first.rank)
@@ -54,7 +54,7 @@ class Builder:
         self.variables[name] = self.loaded[name] = ReadValue(name)(initial)
 
     def call(self, index: int, arguments: Sequence[Wire]) -> list[Wire]:
-        require(0 <= index < len(self.subgraphs), f"there is no subgraph {index}")
+        require(index in self.subgraphs, f"there is no subgraph {index}")
         require(index not in self.callers, f"subgraph {index} calls itself")
         limits.check_depth(len(self.callers))
         subgraph, inner = self.subgraphs[index], replace(self, callers=(*self.callers, index))
@@ -89,6 +89,8 @@ class Builder:
                         self.variables[state[i]] = op.updates[wire]
                 keep_checks()
         if not self.callers:
+            for position in subgraph.outputs:
+                wires[position] = read(position)
             real = {i: x.value for i, x in wires.items() if isinstance(x, Tensor) and not x.imaginary}
             self.tensors.update((subgraph.tensors[i].name, value) for i, value in real.items())
         return list(map(read, subgraph.outputs))
@@ -199,23 +201,25 @@ def supported_ops() -> list[str]:
     return sorted([*converters(), *_STRUCTURAL])
 
 
-def node_count(subgraphs: Sequence[Subgraph]) -> int:
-    """The number of operators in the main subgraph and, once for each call, in those that it calls."""
+def node_counts(subgraphs: Sequence[Subgraph], main: int) -> dict[int, int]:
+    """For each subgraph that `main` may run, the number of operators in it and, once for each call, in its callees."""
     callers: set[int] = set()
+    counts: dict[int, int] = {}
 
-    @cache
     def count(index: int) -> int:
         if index in callers or not 0 <= index < len(subgraphs):  # `Builder.call` reports these with their node
             return 0
-        limits.check_depth(len(callers))
-        callers.add(index)
-        steps = subgraphs[index].steps
-        called = [x for step in steps for name, x in step.options.items() if name.endswith("_subgraph_index")]
-        total = len(steps) + sum(map(count, called))
-        callers.remove(index)
-        return total
+        if index not in counts:
+            limits.check_depth(len(callers))
+            callers.add(index)
+            steps = subgraphs[index].steps
+            called = [x for step in steps for name, x in step.options.items() if name.endswith("_subgraph_index")]
+            counts[index] = len(steps) + sum(map(count, called))
+            callers.remove(index)
+        return counts[index]
 
-    return count(0)
+    count(main)
+    return counts
 
 
 def _operator(step: Step, subgraph: Subgraph) -> Operator:

@@ -39,6 +39,7 @@ def compile(
     progress: bool | None = None,
     state: State | None = None,
     *,
+    inputs: Iterable[str] | None = None,
     signature: str | None = None,
 ) -> Module:
     """Compile a model, or whatever `read` takes.
@@ -47,12 +48,12 @@ def compile(
     the sizes of inputs by name; the others may change from run to run. `records` is a file from `tune`. `threads`
     is what to schedule for, and the default at load. `name` prefixes the C symbols. `outputs` names the tensors that
     replace the model's outputs. `progress` shows a bar, by default on a terminal or in a notebook. `state` keeps
-    a decoder's "cache", or the given outputs for the given inputs, from run to run. `signature` is as for `read`.
+    a decoder's "cache", or the given outputs for the given inputs, from run to run. The others are as for `read`.
     """
     variants = variant_options(target, precision, threads, records)
     with shown("compiling", progress):
         report("reading the model")
-        model = read(model, shapes, outputs, state, signature=signature)
+        model = read(model, shapes, outputs, state, inputs=inputs, signature=signature)
         with located(model.path):
             graphs = optimise_for_each(model.graph, map(backend_for, variants))
             build = Build(model, graphs, variants, check_threads(threads), name)

@@ -15,22 +15,31 @@ class Precision(StrEnum):
     fast = "fast"
 
 
-def shape_option(name: str, help: str) -> Any:
-    return typer.Option(name, metavar="NAME=1,3,640,640", help=f"{help} Give it once for each input.")
+def shape_option(name: str, help: str, *aliases: str) -> Any:
+    return typer.Option(name, *aliases, metavar="NAME=1,3,640,640", help=f"{help} Give it once for each input.")
 
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite or .circle file.")]
 Runnable = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled library, or a model to compile first.")]
 Target = Annotated[str, typer.Option(help="host, x86-64-v3, aarch64, a CPU (znver5), cuda, cuda-sm_90 or opencl.")]
-Shapes = Annotated[list[str] | None, shape_option("--shape", "Fix an input's shape; a word or ? is a dynamic size.")]
+Shapes = Annotated[
+    list[str] | None, shape_option("--shape", "Fix an input's shape; a word or ? is a dynamic size.", "--shapes")
+]
 PrecisionOption = Annotated[Precision, typer.Option(help="fast allows 16-bit integer products, good to 1e-3.")]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="By default, the cores that the process may use.")]
 Records = Annotated[Path | None, typer.Option(help="Tuning records from `opsetc tune`.")]
 OutputTensors = Annotated[
     list[str] | None,
     typer.Option(
-        "--output-tensor", metavar="NAME", help="Give this tensor, which may be an inner one, as an output. Repeatable."
+        "--outputs",
+        "--output-tensor",
+        metavar="NAME",
+        help="Give this tensor, which may be an inner one, as an output. Repeatable.",
     ),
+]
+InputTensors = Annotated[
+    list[str] | None,
+    typer.Option("--inputs", "--input-tensor", metavar="NAME", help="Take this inner tensor as an input. Repeatable."),
 ]
 StatePairs = Annotated[
     list[str] | None,

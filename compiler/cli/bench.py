@@ -8,6 +8,8 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Inputs,
+    InputTensors,
+    OutputTensors,
     Precision,
     PrecisionOption,
     Records,
@@ -31,6 +33,8 @@ def command(
         list[str] | None, shape_option("--shape", "The shape to time an input with dynamic sizes at.")
     ] = None,
     threads: Threads = None,
+    input_tensor: InputTensors = None,
+    output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 2,
@@ -51,9 +55,10 @@ def command(
         if output:
             refuse_to_overwrite(output, file, records, other, *(Path(x.rpartition("=")[2]) for x in input or ()))
     if is_model(file):
-        module = opsetc.compile(
-            file, target, shapes, precision.value, records, threads, state=parse_state(state), signature=signature
-        )
+        model = opsetc.read(file, shapes, output_tensor, parse_state(state), inputs=input_tensor, signature=signature)
+        module = opsetc.compile(model, target, None, precision.value, records, threads)
+    elif input_tensor or output_tensor:
+        raise typer.BadParameter("--inputs and --outputs are for a model; a library is compiled already")
     elif state or signature or (target, precision, records) != ("host", Precision.f32, None):
         raise typer.BadParameter("--target, --precision, --records, --state and --signature are for a model")
     else:

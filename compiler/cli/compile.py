@@ -7,6 +7,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    InputTensors,
     ModelPath,
     OutputTensors,
     Precision,
@@ -37,6 +38,7 @@ def command(
     records: Records = None,
     threads: Threads = None,
     name: Annotated[str | None, typer.Option(help="The prefix of the C symbols; by default the output's stem.")] = None,
+    input_tensor: InputTensors = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
@@ -57,7 +59,9 @@ def command(
         raise opsetc.Error(f"{depfile}: the depfile needs a name of its own, such as {output.with_suffix('.d')}")
     with shown("compiling", progress):
         report("reading the model")
-        read = opsetc.read(model, shapes, output_tensor or None, parse_state(state), signature=signature)
+        read = opsetc.read(
+            model, shapes, output_tensor or None, parse_state(state), inputs=input_tensor, signature=signature
+        )
         sources = {model, *read.data_files, *([records] if records else [])}
         module = opsetc.compile(read, target, None, precision.value, records, threads, name)
         refuse_to_overwrite(output, *sources)

@@ -7,6 +7,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    InputTensors,
     ModelPath,
     OutputTensors,
     Shapes,
@@ -25,13 +26,16 @@ def command(
         Path | None, typer.Option("--output", "-o", help="By default, the model's name with .xml.")
     ] = None,
     shape: Shapes = None,
+    input_tensor: InputTensors = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
 ) -> None:
     """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
     output = output or destination or Path(f"{model.stem}.xml")
-    read = opsetc.read(model, parse_shapes(shape), output_tensor, parse_state(state), signature=signature)
+    read = opsetc.read(
+        model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+    )
     xml, weights_file = ir_files(output, read)
     read.save(output)
     print(f"wrote {xml} and {weights_file}")

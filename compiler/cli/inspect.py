@@ -7,6 +7,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    InputTensors,
     OutputTensors,
     Precision,
     PrecisionOption,
@@ -46,6 +47,7 @@ def command(
     precision: PrecisionOption = Precision.f32,
     records: Records = None,
     threads: Threads = None,
+    input_tensor: InputTensors = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
@@ -58,11 +60,13 @@ def command(
     sources = map(context.get_parameter_source, ("target", "precision", "records", "threads"))
     has_options = any(source and source.name == "COMMANDLINE" for source in sources)
     if not is_model(file):
-        if passes or after or tir or asm or why or has_options or output_tensor or state or signature:
+        if passes or after or tir or asm or why or has_options or input_tensor or output_tensor or state or signature:
             raise typer.BadParameter("a library can only list its kernels; for passes, code and targets give the model")
         inspection.show(inspection.describe_library(file, graph or kernels))
         return
-    model = opsetc.read(file, parse_shapes(shape), output_tensor, parse_state(state), signature=signature)
+    model = opsetc.read(
+        file, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+    )
     if kernels or graph or passes or not (after or tir or asm or why):
         inspection.show(inspection.describe_model(model, graph or passes))
     with_program = kernels or tir or asm or (has_options and not why)

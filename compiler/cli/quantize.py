@@ -9,6 +9,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    InputTensors,
     ModelPath,
     OutputTensors,
     Shapes,
@@ -47,6 +48,7 @@ def command(
         float | None, typer.Option(help="Leave layers alone until the relative error is down to this, such as 0.02.")
     ] = None,
     shape: Shapes = None,
+    input_tensor: InputTensors = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
@@ -58,7 +60,9 @@ def command(
     output = output or Path(f"{model.stem}_{weights or 'int8'}.xml")
     if output.suffix.lower() != ".xml":
         raise opsetc.Error(f"{output}: a quantized model is written as OpenVINO IR, whose name must end in .xml")
-    read = opsetc.read(model, parse_shapes(shape), output_tensor, parse_state(state), signature=signature)
+    read = opsetc.read(
+        model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+    )
     xml, weights_file = ir_files(output, read)
     samples = _samples(calibration, read) if calibration else None
     kept = [int(x) if x.isdecimal() else x for x in keep_float or ()]

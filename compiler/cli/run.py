@@ -8,6 +8,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Inputs,
+    InputTensors,
     OutputTensors,
     Runnable,
     Signature,
@@ -24,6 +25,7 @@ def command(
     input: Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz, or an .npy for one output.")] = None,
     threads: Threads = None,
+    input_tensor: InputTensors = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
@@ -34,10 +36,13 @@ def command(
 
     if is_model(file):
         module = opsetc.compile(
-            opsetc.read(file, outputs=output_tensor, state=parse_state(state), signature=signature), threads=threads
+            opsetc.read(
+                file, outputs=output_tensor, state=parse_state(state), inputs=input_tensor, signature=signature
+            ),
+            threads=threads,
         )
-    elif state or signature:
-        raise typer.BadParameter("--state and --signature are for a model; a library is compiled already")
+    elif state or input_tensor or signature:
+        raise typer.BadParameter("--state, --inputs and --signature are for a model; a library is compiled already")
     else:
         module = opsetc.load(file, threads)
     names = output_tensor or [info.name for info in module.outputs]

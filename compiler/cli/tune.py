@@ -8,6 +8,8 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Inputs,
+    InputTensors,
+    OutputTensors,
     Precision,
     PrecisionOption,
     Shapes,
@@ -38,6 +40,8 @@ def command(
     input: Inputs = None,
     precision: PrecisionOption = Precision.f32,
     threads: Threads = None,
+    input_tensor: InputTensors = None,
+    output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
     ssh: Annotated[
@@ -71,7 +75,9 @@ def command(
     else:
         assert model is not None
         usual = parse_shapes(typical, are_numbers=True)
-        graph = opsetc.read(model, parse_shapes(shape), state=parse_state(state), signature=signature)
+        graph = opsetc.read(
+            model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+        )
         feeds = arrays.read_inputs(input, graph.inputs) if input else None
         common: dict[str, Any] = {"target": target, "threads": threads, "precision": precision.value}
         common |= {"minutes": minutes, "records": records, "typical": usual, "inputs": feeds}

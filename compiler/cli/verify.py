@@ -9,6 +9,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Inputs,
+    InputTensors,
     ModelPath,
     OutputTensors,
     Precision,
@@ -41,6 +42,7 @@ def command(
     precision: Annotated[Precision | None, typer.Option(help="By default the library's, or f32.")] = None,
     records: Records = None,
     threads: Threads = None,
+    input_tensor: InputTensors = None,
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
@@ -66,16 +68,19 @@ def command(
         show(early.headline, *early.output_lines)
 
     shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
+    feeds = None
+    if files:
+        read = opsetc.read(model, shapes, output_tensor, parse_state(state), inputs=input_tensor, signature=signature)
+        feeds = read_inputs(files, read.inputs)
     result = opsetc.verify(
         model,
-        read_inputs(files, opsetc.read(model, shapes, state=parse_state(state), signature=signature).inputs)
-        if files
-        else None,
+        feeds,
         target=target,
         shapes=shapes,
         precision=precision.value if precision else None,
         records=records,
         threads=threads,
+        input_tensors=input_tensor,
         outputs=output_tensor,
         state=parse_state(state),
         signature=signature,

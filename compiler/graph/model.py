@@ -135,7 +135,7 @@ class Model:
         with located(self.path):
             if not names:
                 raise ModelError("the list of outputs is empty")
-            results = tuple(map(self._tensor, names))
+            results = tuple(map(self.tensor, names))
         stores = [sink for sink in self.graph.sinks if not isinstance(sink.op, Assert)]
         needed = ancestors([*results, *stores])
 
@@ -148,14 +148,10 @@ class Model:
         graph = Graph(self.graph.parameters, results, tuple(filter(matters, self.graph.sinks)))
         return Model.of(graph, names, self.name, self.path, self.tensors, self.data_files)
 
-    def _tensor(self, name: str) -> Value:
-        if name in self.tensors:
-            return self.tensors[name]
-        made = [x for x, value in self.tensors.items() if value.node and value.node.name == name]
-        holding = [x for x in self.tensors if str(name).lower() in x.lower()]
-        near = list(dict.fromkeys([*made, *difflib.get_close_matches(str(name), self.tensors), *holding]))[:5]
-        hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "those in subgraphs cannot be outputs"
-        raise ModelError(f"the main graph has no tensor named {name!r}; {hint}")
+    def tensor(self, name: str) -> Value:
+        if name not in self.tensors:
+            raise unknown_tensor(name, {x: value.node.name if value.node else "" for x, value in self.tensors.items()})
+        return self.tensors[name]
 
     def save(self, path: StrPath) -> None:
         """Write the model as OpenVINO IR: `path`, and a `.bin` beside it."""
@@ -165,6 +161,15 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))})"
+
+
+def unknown_tensor(name: str, makers: Mapping[str, str]) -> ModelError:
+    """`makers` has the names of the tensors that there are, each with that of its node."""
+    made = [x for x, maker in makers.items() if maker and maker == name]
+    holding = [x for x in makers if str(name).lower() in x.lower()]
+    near = list(dict.fromkeys([*made, *difflib.get_close_matches(str(name), makers), *holding]))[:5]
+    hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "those in subgraphs cannot be inputs or outputs"
+    return ModelError(f"the main graph has no tensor named {name!r}; {hint}")
 
 
 def tensor_info(name: str, value: Value, aliases: Iterable[str] = ()) -> TensorInfo:

@@ -57,6 +57,10 @@ def with_state(model: Model, state: State | None) -> Model:
     return Model.of(graph, outputs, model.name, model.path, tensors, model.data_files)
 
 
+def feeds_state(state: State | None, output: str) -> bool:
+    return output in state.values() if isinstance(state, Mapping) else state == "cache" and output.startswith(PRESENT)
+
+
 def _pairs(model: Model, state: State) -> Mapping[str, str]:
     if state == "cache":
         pairs = {name: PRESENT + name.removeprefix(PAST) for name in model.input_names if name.startswith(PAST)}

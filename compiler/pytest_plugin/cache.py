@@ -44,11 +44,12 @@ class Cache:
         outputs: Iterable[str] | None = None,
         state: State | None = None,
         *,
+        inputs: Iterable[str] | None = None,
         signature: str | None = None,
         **others: Any,
     ) -> Module:
         """As `opsetc.compile`, through the folder. Each call gives a new module, with fresh state."""
-        model = read(model, shapes, outputs, state, signature=signature)
+        model = read(model, shapes, outputs, state, inputs=inputs, signature=signature)
         variants = variant_options(target, precision, threads, records)  # with the settings that the records choose
         key = self._limit and key_of(model, variants, threads, name, others)
 

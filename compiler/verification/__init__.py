@@ -45,6 +45,7 @@ def verify(
     threads: int | None = None,
     outputs: Iterable[str] | None = None,
     state: State | None = None,
+    input_tensors: Iterable[str] | None = None,
     signature: str | None = None,
     reference: Reference = "auto",
     library: StrPath | Module | None = None,
@@ -59,13 +60,14 @@ def verify(
     Runtime if it can run the model, and otherwise the interpreter. `library` is checked in place of a new build, and
     gives the defaults for the target and the precision. `every_tensor` compares inner tensors even if the outputs
     agree. `on_outputs` is given the verdict on the outputs before the search for a node begins. The other options are
-    those of `compile`.
+    those of `compile`, whose `inputs` is `input_tensors` here.
     """
     with shown("verifying", progress):
         report("reading the model")
         source, given = model, load(library, threads) if isinstance(library, str | PathLike) else library
-        if signature is not None:
-            source = read(source, None if given else shapes, signature=signature)
+        if signature is not None or input_tensors is not None:
+            ends = None if state else [info.name for info in given.outputs] if given else outputs
+            source = read(source, None if given else shapes, ends, inputs=input_tensors, signature=signature)
         model = _as_in(given, source, outputs, state) if given else read(source, shapes, outputs, state)
         defaults: dict[str, Any] = given.description if given else {"target": "host", "precision": "f32"}
         mode: Precision = precision or defaults["precision"]

@@ -10,7 +10,9 @@ from opsetc.graph import Graph, Value, dims, parameter, require
 from opsetc.graph.model import Model, Shapes, set_shapes
 from opsetc.graph.subgraph import keep_checks
 from opsetc.graph.tracing import budget, budgeted, keep, named
+from opsetc.importers.cutting import Cut
 from opsetc.importers.ir.attributes import DYNAMIC_RANK, op_class, read_attributes, read_shape
+from opsetc.importers.ir.cutting import Port, cut_network
 from opsetc.importers.ir.document import Layer, Network, parse, split_names, text
 from opsetc.importers.ir.port_maps import READERS
 from opsetc.importers.ir.weights import Weights
@@ -20,17 +22,21 @@ STRUCTURAL = ("Parameter", "Result", "Const", "Constant")
 
 
 @budgeted()
-def read_file(path: Path, shapes: Shapes | None = None) -> Model:
+def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) -> Model:
     root = parse(path)
     budget().expect_nodes(sum(1 for _ in root.iter("layer")))
     network = Network(root)
     if not network.results:
         raise ModelError("the model has no Result layer")
+    output_names = _output_names(network)
+    if cut:
+        input_names = [*map(_input_name, network.parameters)]
+        output_names = cut_network(network, cut, input_names, output_names, _ports(network))
     reader = Reader(network, Weights(path))
     parameters = [_input(layer, shapes or {}) for layer in network.parameters]
     graph = reader.graph(network, set_shapes(parameters, shapes) if shapes else parameters)
-    tensors = _tensors(network, reader.made)
-    return Model.of(graph, _output_names(network), root.get("name", ""), path, tensors, reader.weights.files_read)
+    tensors = {name: reader.made[layer][i] for name, (layer, i) in _ports(network).items()}
+    return Model.of(graph, output_names, root.get("name", ""), path, tensors, reader.weights.files_read)
 
 
 class Reader:
@@ -74,10 +80,15 @@ class Reader:
         return outputs
 
 
-def _input(layer: Layer, shapes: Shapes) -> Value:
+def _input_name(layer: Layer) -> str:
     with named(layer.name, layer.type):
         require(len(layer.outputs) == 1, "must have one output port")
-        name = _preferred(layer.tensor_names(0), layer.name)
+        return _preferred(layer.tensor_names(0), layer.name)
+
+
+def _input(layer: Layer, shapes: Shapes) -> Value:
+    name = _input_name(layer)
+    with named(layer.name, layer.type):
         shape = read_shape(text(layer.data, "shape"))
         if shape is None:
             require(
@@ -92,13 +103,13 @@ def _preferred(names: Sequence[str], *layer_names: str) -> str:
     return next((name for name in layer_names if name in names), names[0] if names else layer_names[-1])
 
 
-def _tensors(network: Network, made: dict[Layer, Sequence[Value]]) -> dict[str, Value]:
+def _ports(network: Network) -> dict[str, Port]:
     """By layer, as `name` or `name.1`, and by tensor name, which wins a clash."""
-    ports = [(layer, i, made[layer][i]) for layer in network.order for i in range(len(layer.outputs))]
+    ports = [(layer, i) for layer in network.order for i in range(len(layer.outputs))]
     return {
-        **{f"{layer.name}.{i}": value for layer, i, value in ports if len(layer.outputs) > 1},
-        **{layer.name: made[layer][0] for layer in network.order if made[layer]},
-        **{name: value for layer, i, value in ports for name in layer.tensor_names(i)},
+        **{f"{layer.name}.{i}": (layer, i) for layer, i in ports if len(layer.outputs) > 1},
+        **{x.name: (x, 0) if x.outputs else x.inputs[0] for x in network.order if x.outputs or x.type == "Result"},
+        **{name: (layer, i) for layer, i in ports for name in layer.tensor_names(i)},
     }
 
 

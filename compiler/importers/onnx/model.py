@@ -14,7 +14,9 @@ from opsetc.errors import ModelError, located
 from opsetc.graph import Dim, Graph, Value, dims, parameter, require
 from opsetc.graph.model import Model, Shapes, set_shapes
 from opsetc.graph.tracing import budget, budgeted
+from opsetc.importers.cutting import Cut
 from opsetc.importers.onnx.branch_inputs import BranchInput, with_own_sizes
+from opsetc.importers.onnx.cutting import cut_model
 from opsetc.importers.onnx.dispatch import convert_node, unsupported
 from opsetc.importers.onnx.functions import function_key, imported_opsets, node_count
 from opsetc.importers.onnx.ordering import stored_names
@@ -27,18 +29,26 @@ PLACEHOLDERS = {"", "?", "*", "-1", "none", "unk", "unknown", "dynamic"}
 MOST_ATTEMPTS = 16
 
 
-def read_file(path: Path, shapes: Shapes | None = None) -> Model:
+def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) -> Model:
     try:
         proto = ModelProto.FromString(path.read_bytes())
     except DecodeError:
         raise ModelError("the file is not an ONNX model, or it is truncated, or nested too deeply") from None
-    return read_proto(proto, shapes, path)
+    return read_proto(proto, shapes, path, cut)
+
+
+def read_proto(
+    proto: ModelProto, shapes: Shapes | None = None, path: Path | None = None, cut: Cut | None = None
+) -> Model:
+    """`path` is the model's file, beside which its external data lies."""
+    require(len(proto.graph.output) > 0, "this is not a whole ONNX model: it has no graph with outputs")
+    if cut:
+        proto = cut_model(proto, cut, lambda head: _read(head, None, path))
+    return _read(proto, shapes, path)
 
 
 @budgeted()
-def read_proto(proto: ModelProto, shapes: Shapes | None = None, path: Path | None = None) -> Model:
-    """`path` is the model's file, beside which its external data lies."""
-    require(len(proto.graph.output) > 0, "this is not a whole ONNX model: it has no graph with outputs")
+def _read(proto: ModelProto, shapes: Shapes | None, path: Path | None) -> Model:
     names = [info.name for info in (*proto.graph.input, *proto.graph.output)]
     require(all(isinstance(name, str) for name in names), "the name of an input or output is not valid UTF-8")
     functions = {function_key(function): function for function in proto.functions}

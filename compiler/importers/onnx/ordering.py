@@ -20,7 +20,7 @@ def in_running_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
             require(name not in producers, f"the value {name!r} is defined twice")
             producers[name] = position
     sorter = TopologicalSorter(
-        {i: [producers[name] for name in _reads(node) if name in producers] for i, node in enumerate(nodes)}
+        {i: [producers[name] for name in names_read(node) if name in producers] for i, node in enumerate(nodes)}
     )
     try:
         sorter.prepare()
@@ -45,10 +45,10 @@ def stored_names(graph: GraphProto) -> set[str]:
     return {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
 
 
-def _reads(node: NodeProto) -> set[str]:
+def names_read(node: NodeProto) -> set[str]:
     """The node's inputs, and the names that its subgraphs take from outside."""
     names = set(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = stored_names(graph).union((info.name for info in graph.input), *(inner.output for inner in graph.node))
-        names |= {info.name for info in graph.output}.union(*map(_reads, graph.node)) - own
+        names |= {info.name for info in graph.output}.union(*map(names_read, graph.node)) - own
     return names

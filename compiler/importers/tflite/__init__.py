@@ -9,6 +9,8 @@ from opsetc.dtypes import TABLE
 from opsetc.graph import Graph, dims, parameter, require
 from opsetc.graph.model import Model, Shapes, set_shapes
 from opsetc.graph.tracing import budget, budgeted
+from opsetc.importers.cutting import Cut
+from opsetc.importers.tflite.cutting import cut_subgraph
 from opsetc.importers.tflite.flatbuffer import parse
 from opsetc.importers.tflite.signatures import choose_signature, named_ports
 from opsetc.importers.tflite.subgraphs import Builder, node_counts, supported_ops
@@ -18,7 +20,7 @@ __all__ = ["read_file", "supported_ops"]
 
 
 @budgeted()
-def read_file(path: Path, shapes: Shapes | None = None, signature: str | None = None) -> Model:
+def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None, signature: str | None = None) -> Model:
     file = parse(path)
     entry, subgraphs = choose_signature(file.signatures, signature), list(file.subgraphs)
     main = subgraphs[entry.subgraph]
@@ -26,6 +28,9 @@ def read_file(path: Path, shapes: Shapes | None = None, signature: str | None = 
     outputs = named_ports(main.outputs, entry.outputs, main.tensors)
     require(len(inputs) == len(main.inputs), "the signature has an input that its subgraph does not take")
     subgraphs[entry.subgraph] = replace(main, outputs=[index for _, index in outputs])
+    if cut:
+        main, inputs, outputs = cut_subgraph(subgraphs, entry.subgraph, inputs, outputs, cut, shapes or {})
+        subgraphs[entry.subgraph] = main
     counts = node_counts(subgraphs, entry.subgraph)
     budget().expect_nodes(counts[entry.subgraph])
     used, supported = {index: subgraphs[index] for index in sorted(counts)}, supported_ops()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
 
+from opsetc.cost_fit import Refit
 from opsetc.errors import Error, located
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
@@ -92,4 +93,7 @@ def options_for(target: str, precision: Precision, threads: int | None, records:
         options = Options(resolve_target(host or BASELINES[platform.machine()]), 1, precision, gpu=gpu)
     else:
         options = Options(resolve_target(target), check_threads(threads) or usable_cores(), precision)
-    return options if records is None else replace(options, choices=chosen_settings(read_records(records), options))
+    if records is None:
+        return options
+    known = read_records(records)
+    return replace(options, choices=chosen_settings(known, options), fit=Refit.of(known, options))

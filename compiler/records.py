@@ -40,6 +40,7 @@ class Record:
     parameters: Setting
     seconds: float | None  # None if the trial failed
     error: str | None = None
+    weight_bits: int | None = None  # if float weights are packed, which the workload does not say
 
 
 def read_records(path: StrPath) -> list[Record]:
@@ -56,6 +57,7 @@ def read_records(path: StrPath) -> list[Record]:
         except (ValueError, TypeError, KeyError):
             continue
         is_typed = isinstance(record.seconds, float | int | None) and isinstance(record.threads, int)
+        is_typed &= isinstance(record.weight_bits, int | None)
         if is_typed and isinstance(record.parameters, dict) and isinstance(record.workload, str):
             records.append(record)
     if not records and not _LINE_START.startswith(text.strip()[: len(_LINE_START)]):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from opsetc.graph import Node
+from opsetc.schedules.choices import Algorithm
 from opsetc.schedules.options import Options
 from opsetc.schedules.site import Site, user_templates
 from opsetc.schedules.template import Group, Template
@@ -14,6 +15,7 @@ from opsetc.schedules.template import Group, Template
 
 class Backend(ABC):
     templates: ClassVar[tuple[Template, ...]]  # the first that matches a node takes it
+    algorithms: ClassVar[tuple[type[Algorithm[Any]], ...]] = ()  # for one layer; costs are fitted to their trials
     packs_weights: ClassVar[bool] = False  # constants can stay in the forms of `weight_formats.py`
     inner_width: int  # f32 elements that an inner loop takes side by side; fewer leave hardware idle
     store_width: int  # and that an epilogue stores at once

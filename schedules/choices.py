@@ -1,11 +1,15 @@
-"""Search spaces. An algorithm is a dataclass whose fields are its tunable parameters."""
+"""Search spaces. An algorithm is a dataclass whose fields are its tunable parameters.
+
+Records outlive releases, so a field that is added to an algorithm needs a default that gives the code of before.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
+from opsetc.schedules.layer import Layer
 from opsetc.schedules.options import Options
 from opsetc.schedules.site import Choice, Setting, Site, Summary
 
@@ -30,6 +34,15 @@ class Algorithm(Generic[W]):
         """Every setting that is worth trying on this workload."""
         raise NotImplementedError
 
+    @classmethod
+    def workload_of(cls, layer: Layer, options: Options) -> W:
+        """For pricing the trials in records, which name only a layer."""
+        return layer  # type: ignore[return-value]
+
+    def variants(self, workload: W, options: Options) -> Iterator[Self]:
+        """This setting, and then those that differ in what the cost model cannot price. Only the tuner tries them."""
+        yield self
+
     def fits(self, workload: W, options: Options) -> bool:
         """Whether this setting computes the workload correctly. Records are outside input, so they are checked."""
         raise NotImplementedError
@@ -40,7 +53,9 @@ class Algorithm(Generic[W]):
 
     @property
     def parameters(self) -> Setting:
-        return {"algorithm": self.algorithm, **dataclasses.asdict(self)}  # type: ignore[call-overload]
+        """Without the fields that are at their defaults, so that a setting has the same form in every release."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        return {"algorithm": self.algorithm, **{field.name: x for field, x in values if x != field.default}}
 
     @property
     def label(self) -> str:
@@ -58,23 +73,33 @@ def candidates(workload: Workload, algorithms: Sequence[type[T]], options: Optio
 
 def choose(site: Site, workload: Workload, algorithms: Sequence[type[T]]) -> T:
     """The tuned setting if there is a valid one, and otherwise the cost model's."""
-    tuned = _recorded(site.options.choices.get(workload.key, {}), workload, algorithms, site.options)
-    choice = tuned or candidates(workload, algorithms, site.options)[0]
+    options = site.options
+    tuned = from_parameters(options.choices.get(workload.key, {}), algorithms)
+    tuned = tuned if tuned and tuned.fits(workload, options) else None
+    choice = tuned or _cheapest(workload, candidates(workload, algorithms, options), options)
 
     def ranked() -> list[tuple[Setting, float]]:
-        return [
-            (x.parameters, x.cycles(workload, site.options)) for x in candidates(workload, algorithms, site.options)
-        ]
+        refitted = options.refitted()
+        estimates = {x: x.cycles(workload, refitted) for x in candidates(workload, algorithms, options)}
+        return [(y.parameters, cycles) for x, cycles in estimates.items() for y in x.variants(workload, options)]
 
     site.summary = Summary(choice.label, workload.flops, Choice(workload.key, choice.parameters, bool(tuned), ranked))
     return choice
 
 
-def _recorded(parameters: Any, workload: Workload, algorithms: Sequence[type[T]], options: Options) -> T | None:
+def _cheapest(workload: Workload, ranked: Sequence[T], options: Options) -> T:
+    refitted = options.refitted()
+    return min(ranked, key=lambda x: x.cycles(workload, refitted)) if options.fit else ranked[0]
+
+
+def from_parameters(parameters: Mapping[str, Any], algorithms: Sequence[type[T]]) -> T | None:
+    """The setting that a record names, if it exists. It may lack the fields that have defaults."""
     given = {name: value for name, value in parameters.items() if name != "algorithm"}
-    for cls in algorithms:
-        names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-        is_complete = cls.algorithm == parameters.get("algorithm") and given.keys() == names
-        if is_complete and all(type(value) is int and 0 < value < 1 << 24 for value in given.values()):
-            return setting if (setting := cls(**given)).fits(workload, options) else None
+    for cls in (x for x in algorithms if x.algorithm == parameters.get("algorithm")):
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        values = defaults | given
+        if values.keys() == defaults.keys() and all(
+            type(value) is int and (0 < value < 1 << 24 or value == defaults[name]) for name, value in values.items()
+        ):
+            return cls(**values)
     return None

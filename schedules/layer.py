@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from opsetc.dtypes import BYTES, Array, short_name
+from opsetc.dtypes import BYTES, TABLE, Array, short_name
 from opsetc.graph import Dim, Node, Value, dims
 from opsetc.relay_ops.activations import Clamp, Relu
 from opsetc.relay_ops.core.convolution import Conv
@@ -21,7 +22,7 @@ from opsetc.relay_ops.kernel import Expr, Tensor
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.site import Site, T
 from opsetc.schedules.typical_sizes import typical
-from opsetc.schedules.weight_formats import UNPACKED, Codes, WeightFormat, format_of
+from opsetc.schedules.weight_formats import UNPACKED, Codes, Floats, WeightFormat, format_of
 
 SHORT_SUM_BITS = 26  # Winograd on integers needs the other six of an i32
 
@@ -67,6 +68,33 @@ class Layer:
             parts.append(f"w-{short_name(self.weight_type) if self.weight_type else 'input'}")
         return " ".join(
             parts + ["open"] * self.is_dynamic + ["strided"] * self.is_strided + ["relu"] * self.is_rectified
+        )
+
+    @classmethod
+    def from_key(cls, key: str, weight_bits: int = 0) -> Layer:
+        """As much of a layer as the cost model needs. A text that is no key raises, or gives one with another key."""
+        dtype, batch, sizes, joined, *words = key.split()
+        given = {x[1]: x[2] for word in words if (x := re.fullmatch(r"([gksdp]|w-)(-?\w?\d.*|input)", word))}
+        types = {short_name(name): name for name in TABLE}
+        (channels, columns), (before, after) = joined[1:].split(">"), given.get("p", ",").split(",")
+
+        def numbers(text: str | None, default: int) -> list[int]:
+            return list(map(int, text.split("x"))) if text else [default] * len(sizes.split("x"))
+
+        steps = (numbers(given.get(name), 1) for name in "ksd")
+        codes = Codes(weight_bits, 32, "float32", 0, "uint8")  # of a format, only the bits are priced
+        return cls(
+            batch=int(batch[1:]),
+            axes=tuple(map(Window, numbers(sizes, 1), *steps, numbers(before, 0), numbers(after, 0))),
+            groups=int(given.get("g", 1)),
+            channels=tuple(map(int, channels.split("+"))),
+            columns=int(columns),
+            dtype=types[dtype],
+            weight_type=types.get(given.get("w-", dtype)),
+            is_dynamic="open" in words,
+            is_strided="strided" in words,
+            is_rectified="relu" in words,
+            weight_format=Floats("float16") if weight_bits == 16 else codes if weight_bits else None,
         )
 
     @property

@@ -51,7 +51,7 @@ class Choice:
     workload: str  # names it in tuning records
     setting: Setting
     is_tuned: bool
-    candidates: Callable[[], list[tuple[Setting, float]]]  # with their estimated cycles, the best first
+    candidates: Callable[[], list[tuple[Setting, float]]]  # with their estimated cycles, the untuned one first
 
 
 @dataclass(frozen=True)

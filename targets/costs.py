@@ -3,7 +3,9 @@
 The defaults were fitted by hand on Zen 5. Another CPU replaces those that it knows better.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+FIXED = {"is_fitted": False}  # marks a threshold, which has no slope to fit, or which decides what kernels there are
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class CpuCosts:
     exposed_from_memory: float = 0.35  # of streaming's time, how much is never hidden
     exposed_from_l3: float = 0.2
     exposed_from_l2: float = 0.05
-    l2_share_for_weights: float = 0.75  # of the L2 cache, what can be filled before weights start to leave it
-    l2_share_for_rows: float = 0.7
-    l2_share_for_lines: float = 0.6
-    l2_share_without_spills: float = 0.5
+    # Of the L2 cache, what can be filled before each starts to leave it.
+    l2_share_for_weights: float = field(default=0.75, metadata=FIXED)
+    l2_share_for_rows: float = field(default=0.7, metadata=FIXED)
+    l2_share_for_lines: float = field(default=0.6, metadata=FIXED)
+    l2_share_without_spills: float = field(default=0.5, metadata=FIXED)
     exposed_rereads: float = 0.4  # of the time to read a block of inputs again for another panel
 
     # One step of a register tile, beyond its busiest unit. These favour tiles that load less for their arithmetic.
@@ -37,7 +40,7 @@ class CpuCosts:
     tile: float = 20
     row_pointer_axis: float = 3  # to find a row's pixel, for each spatial axis
     padding_test: float = 2
-    pointer_steps: float = 4  # of a tile that working out its rows' pointers is worth
+    pointer_steps: float = field(default=4, metadata=FIXED)  # of a tile that working out its rows' pointers is worth
     requantise: float = 4  # for one vector of results
     exposed_epilogue: float = 0.3  # of one that runs between the next tile's steps
     overlap_test: float = 0.01  # for each term

@@ -1,9 +1,10 @@
 """The GPUs that opsetc compiles for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from opsetc.errors import Error
+from opsetc.targets.costs import FIXED
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,12 @@ class GpuCosts:
     fetch: float  # to find a quad, and start it on its way to shared memory
     load: float  # to find a value or a quad, and read it into registers
     result: float  # its epilogue and its store
-    unsafe_tiles: float  # the share of Winograd's time that is planned for data which trips its guard
+    # The share of Winograd's time that is planned for data which trips its guard, as a trial's does not.
+    unsafe_tiles: float = field(metadata=FIXED)
     stalls: float  # time in which a scheduler issues nothing, as a share of one warp's instructions
     cache_byte: float  # through the L2 cache, as a share of a byte at the memory's bandwidth
     memory_byte: float  # likewise, for one that may have to come from memory
-    spare_registers: float  # that a thread needs for addresses and counters
+    spare_registers: float = field(metadata=FIXED)  # that a thread needs for addresses and counters
 
 
 # Prices of instructions are counted in NVRTC's machine code; the rest are published orders of magnitude.

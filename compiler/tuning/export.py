@@ -79,8 +79,8 @@ def export_tuning(
         raise Error(f"an export needs at least 1 candidate and some megabytes, not {candidates!r} and {megabytes!r}")
     options, model = options_for(target, precision, threads), read(model, shapes)
     path = records_path(records, model)
-    with _new_folder(folder), prepared(model, options, path, typical, inputs) as (bench, ledger):
-        ledger.recall(read_records(path) if path.exists() else [])
+    known = read_records(path) if path.exists() else []
+    with _new_folder(folder), prepared(model, options, known, path, typical, inputs) as (bench, ledger):
         exporter = _Exporter(bench, ledger, folder / "data")
         with bar("exporting", progress) as draw:
             limit = exporter.fill(candidates, 1e6 * megabytes, deadline, draw)

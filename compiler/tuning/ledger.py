@@ -134,9 +134,10 @@ class Ledger:
     def record(self, kind: Kind, tried: Round, seconds: Mapping[str, float], error: str | None = None) -> None:
         records = []
         for key, position in tried.items():
-            setting = self.searches[key].workload.candidates[position]
+            workload = self.searches[key].workload
+            setting = workload.candidates[position]
             measured = float(f"{seconds[key]:.4g}") if key in seconds else None
-            records.append(Record(kind, key, *self.conditions, setting, measured, error))
+            records.append(Record(kind, key, *self.conditions, setting, measured, error, workload.weight_bits))
             if kind == "trial":
                 self.searches[key].observe(setting, measured)
                 self.trials += 1

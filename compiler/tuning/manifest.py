@@ -12,7 +12,7 @@ from opsetc.tuning.ledger import Round
 from opsetc.tuning.measurement import Kernels, Method
 from opsetc.tuning.workloads import Workload
 
-FORMAT_VERSION = 1  # of the whole folder, the results included
+FORMAT_VERSION = 2  # of the whole folder, the results included; version 1 lacks `weight_bits`
 MANIFEST_NAME = "manifest.json"
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from opsetc.cost_fit import Refit
 from opsetc.errors import Error, file_errors, located
 from opsetc.files import StrPath
 from opsetc.graph import Graph
 from opsetc.graph.model import Model
 from opsetc.passes import optimise
-from opsetc.records import Conditions
+from opsetc.records import Conditions, Record
 from opsetc.relay_ops.core.state import Stateful, StateSizes
 from opsetc.runtime.signature import Feeds, in_order, sample_inputs
 from opsetc.schedules import Options, backend_for
@@ -40,13 +42,19 @@ def _repeatable(graph: Graph) -> Graph:
 
 @contextmanager
 def prepared(
-    model: Model, options: Options, records: Path, typical: Mapping[str, Sequence[int]] | None, inputs: Feeds | None
+    model: Model,
+    options: Options,
+    known: Sequence[Record],
+    records: Path,
+    typical: Mapping[str, Sequence[int]] | None,
+    inputs: Feeds | None,
 ) -> Iterator[tuple[Bench, Ledger]]:
     with file_errors("the temporary folder", "write"):
         temporary = tempfile.TemporaryDirectory(prefix="opsetc-", ignore_cleanup_errors=True)
     with temporary as folder, located(model.path):
         arrays = in_order(model.inputs, sample_inputs(model.inputs, typical) if inputs is None else inputs)
         graph = optimise(_repeatable(model.graph), backend_for(options))
-        workloads, witnesses = find_workloads(graph, options)
+        workloads, witnesses = find_workloads(graph, replace(options, fit=Refit.of(known, options)))
         ledger = Ledger(workloads, Conditions(options.target, options.threads, options.precision), records)
+        ledger.recall(known)
         yield Bench(graph, witnesses, options, arrays, Path(folder)), ledger

@@ -59,8 +59,7 @@ def tune(
     options, model = options_for(target, precision, threads), read(model, shapes, state=state)
     devices_of_run, path = _devices(options, rpc, key, ssh), records_path(records, model)
     known = open_records(path)
-    with prepared(model, options, path, typical, inputs) as (bench, ledger):
-        ledger.recall(known)
+    with prepared(model, options, known, path, typical, inputs) as (bench, ledger):
         if not ledger.searches or minutes == 0:
             return TuningReport(path, [], 0, 0, 0)
         with devices_of_run as devices, bar("tuning", progress) as draw:

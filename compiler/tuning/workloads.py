@@ -9,17 +9,20 @@ from opsetc.graph import Graph, Value
 from opsetc.lowering.fusion import fuse
 from opsetc.lowering.kernel_cache import KernelCache
 from opsetc.schedules import Backend, Group, Options, backend_for
+from opsetc.schedules.layer import channel_axis_of
 from opsetc.schedules.site import Setting
+from opsetc.schedules.weight_formats import format_of
 
 
 @dataclass
 class Workload:
     key: str
     flops: int
-    candidates: list[Setting]  # the cost model's choice first
+    candidates: list[Setting]  # the untuned one first
     estimates: list[float]
     nodes: list[str]  # the model's layers that have this workload
     weight_bytes: int = 0  # of all those layers, before packing
+    weight_bits: int | None = None  # if float weights are packed
 
 
 def find_workloads(graph: Graph, options: Options) -> tuple[list[Workload], dict[str, Value]]:
@@ -32,12 +35,17 @@ def find_workloads(graph: Graph, options: Options) -> tuple[list[Workload], dict
         if summary.choice:
             if (key := summary.choice.workload) not in found:
                 settings, estimates = zip(*summary.choice.candidates())
-                found[key] = Workload(key, summary.flops or 0, list(settings), list(estimates), [])
+                found[key] = Workload(key, summary.flops or 0, list(settings), list(estimates), [], 0, _bits(group))
                 witnesses[key] = witness
             found[key].nodes.append(group.anchor.name)
             constants = {x for node in group.nodes for x in node.inputs if x.foldable and x.is_static}
             found[key].weight_bytes += sum(int(x.nbytes) for x in constants)
     return list(found.values()), witnesses
+
+
+def _bits(group: Group) -> int | None:
+    format = None if group.stages else format_of(group.anchor.inputs[1], channel_axis_of(group.anchor))
+    return format.bits if format else None
 
 
 def _groups(graph: Graph, backend: Backend) -> Iterator[tuple[Group, Value]]:

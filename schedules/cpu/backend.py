@@ -50,6 +50,7 @@ class CpuBackend(Backend):
         Template(patterns.INJECTIVE, injective.injective),
         Template(patterns.PROGRAM, Site.write_program),
     )
+    algorithms = (*products.ALGORITHMS, sliding.Sliding, rounded_matmul.ByteBlocks)
     packs_weights = True
 
     def __init__(self, options: Options) -> None:

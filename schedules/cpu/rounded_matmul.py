@@ -73,6 +73,13 @@ class ByteBlocks(Algorithm[_Workload]):
     def space(cls, workload: _Workload, options: Options) -> Iterator[Self]:
         return itertools.starmap(cls, itertools.product(range(2, 13), (2, 3, 4), (4, 8, 16, 32)))
 
+    @classmethod
+    def workload_of(cls, layer: Layer, options: Options) -> _Workload:
+        assert layer.weight_format
+        micro_kernel = _byte_kernel(options.cpu, layer.weight_format.bits)
+        assert micro_kernel
+        return _Workload(layer, micro_kernel)
+
     def fits(self, workload: _Workload, options: Options) -> bool:
         return (self.rows + 1) * self.vectors + SPARE_REGISTERS <= options.cpu.registers and self.tiles <= 1024
 
@@ -93,10 +100,8 @@ class ByteBlocks(Algorithm[_Workload]):
 
 def rounded_matmul(site: Site) -> None:
     product = matmul_product(site)
-    assert product.layer.weight_format
-    micro_kernel = _byte_kernel(site.cpu, product.layer.weight_format.bits)
-    assert micro_kernel
-    _Kernel(product, micro_kernel, choose(site, _Workload(product.layer, micro_kernel), [ByteBlocks])).write()
+    workload = ByteBlocks.workload_of(product.layer, site.options)
+    _Kernel(product, workload.micro_kernel, choose(site, workload, [ByteBlocks])).write()
 
 
 class _Kernel:

@@ -41,6 +41,7 @@ class GpuBackend(Backend):
         Template(patterns.INJECTIVE, injective.injective),
         Template(patterns.PROGRAM, injective.program),
     )
+    algorithms = (*products.ALGORITHMS, sliding.Sliding)
     inner_width = 16  # the narrowest tile of a GEMM
 
     def __init__(self, options: Options, host: Backend) -> None:

@@ -438,7 +438,7 @@ def test_foreign_results_and_folders_are_refused(folder, tmp_path):
     manifest = json.loads((folder / "manifest.json").read_text())
     for change, message in (
         ({"export": "0" * 16}, "belongs to another export"),
-        ({"format_version": 2}, "needs a newer opsetc"),
+        ({"format_version": 3}, "needs a newer opsetc"),
         ({"rounds": [{"unknown": 1}] * 5}, "damaged"),
     ):
         (folder / "manifest.json").write_text(json.dumps(manifest | change))

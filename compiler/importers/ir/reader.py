@@ -14,6 +14,7 @@ from opsetc.importers.cutting import Cut
 from opsetc.importers.ir.attributes import DYNAMIC_RANK, op_class, read_attributes, read_shape
 from opsetc.importers.ir.cutting import Port, cut_network
 from opsetc.importers.ir.document import Layer, Network, parse, split_names, text
+from opsetc.importers.ir.legacy_ports import with_legacy_ports
 from opsetc.importers.ir.port_maps import READERS
 from opsetc.importers.ir.weights import Weights
 from opsetc.importers.unsupported import refuse_unsupported
@@ -29,6 +30,8 @@ def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) 
     if not network.results:
         raise ModelError("the model has no Result layer")
     output_names = _output_names(network)
+    ends = {*((layer, 0) for layer in network.parameters), *(layer.inputs[0] for layer in network.results)}
+    own_ports = {*output_names, *(name for name, port in _ports(network).items() if port in ends)}
     if cut:
         input_names = [*map(_input_name, network.parameters)]
         output_names = cut_network(network, cut, input_names, output_names, _ports(network))
@@ -36,7 +39,8 @@ def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) 
     parameters = [_input(layer, shapes or {}) for layer in network.parameters]
     graph = reader.graph(network, set_shapes(parameters, shapes) if shapes else parameters)
     tensors = {name: reader.made[layer][i] for name, (layer, i) in _ports(network).items()}
-    return Model.of(graph, output_names, root.get("name", ""), path, tensors, reader.weights.files_read)
+    model = Model.of(graph, output_names, root.get("name", ""), path, tensors, reader.weights.files_read)
+    return with_legacy_ports(model, own_ports) if root.get("version") == "10" else model
 
 
 class Reader:

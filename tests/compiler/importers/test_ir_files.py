@@ -321,3 +321,28 @@ def test_float_models_of_other_formats_convert(name):
     with np.load(path.with_suffix(".npz")) as arrays:
         for i, got in enumerate(run_openvino(model, [arrays["in0"]])):
             assert_close(got, arrays[f"out{i}"])
+
+
+@pytest.mark.parametrize("version", [10, 11])
+@pytest.mark.parametrize("dtype", ["f16", "f64", "i64", "u32", "u8", "boolean"])
+def test_ports_have_the_types_that_openvino_gives_them(version, dtype, tmp_path):
+    x = opset13.parameter([2, 3], np.float16, name="x")
+    y = opset13.convert(opset13.abs(opset13.multiply(x, np.float16(4))), dtype, name="y")
+    path = tmp_path / "net.xml"
+    openvino.save_model(openvino.Model([y], [x]), path, compress_to_fp16=False)
+    path.write_text(path.read_text().replace('version="11"', f'version="{version}"'))
+    own, model = core().read_model(path), opsetc.read(path)
+    assert [x.dtype for x in model.inputs + model.outputs] == [
+        x.element_type.to_dtype() for x in own.inputs + own.outputs
+    ]
+    array = (np.round(X * 4) / 4).astype(model.inputs[0].dtype)
+    assert_close(opsetc.interpret(model, {"x": array})["y"], *run_openvino(path, [array]))
+
+
+def test_an_f16_model_of_version_10_takes_f32_without_rounding_it(tmp_path):
+    x, path = opset13.parameter([2, 3], np.float16, name="x"), tmp_path / "net.xml"
+    openvino.save_model(openvino.Model([opset13.add(x, BIAS.astype("float16"), name="y")], [x]), path)
+    path.write_text(path.read_text().replace('version="11"', 'version="10"'))
+    (want,) = run_openvino(path, [X * 1e5])
+    assert_close(opsetc.compile(path).run({"x": X * 1e5})["y"], want)
+    assert_close(*run_openvino(opsetc.read(path), [X * 1e5]), want)

@@ -1,0 +1,38 @@
+"""The types that OpenVINO gives to the inputs and outputs of IR version 10, which are those of its first API."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from opsetc.graph import Graph, Node, Value, parameter
+from opsetc.graph.model import Model
+from opsetc.relay_ops.core.conversion import cast, narrowed
+
+_AS_I32 = ("int32", "uint32", "int64", "uint64")
+
+
+def with_legacy_ports(model: Model, names: Container[str]) -> Model:
+    """`names` are those of the file's own ports. Inner tensors at which it was cut keep their types."""
+    old = model.graph
+    input_types = ["float32" if x.name in names and x.dtype == "float16" else x.dtype for x in old.parameters]
+    output_types = [
+        y.dtype if name not in names else "int32" if y.dtype in _AS_I32 else "float32"
+        for name, y in zip(model.output_names, old.results)
+    ]
+    if input_types + output_types == [value.dtype for value in old.parameters + old.results]:
+        return model
+    new = {value: value for value in model.tensors.values() if value.foldable}
+
+    def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
+        outputs = node.op.apply(*inputs)
+        new.update(zip(node.outputs, outputs))
+        return outputs
+
+    def build(*inputs: Value) -> list[Value]:
+        arguments = (narrowed(x, declared.dtype) for x, declared in zip(inputs, old.parameters))
+        return list(map(cast, old.inline(*arguments, visit=copied), output_types))
+
+    graph = Graph.trace([parameter(x.shape, dtype, x.name) for x, dtype in zip(old.parameters, input_types)], build)
+    new.update(zip(old.results + old.parameters, graph.results + graph.parameters))
+    tensors = {name: new[value] for name, value in model.tensors.items() if value in new}
+    return Model.of(graph, model.output_names, model.name, model.path, tensors, model.data_files)

@@ -7,6 +7,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from flatbuffers import flexbuffers
 
 import opsetc
 from support import assert_close
@@ -73,6 +74,9 @@ class Net:
         code.builtinCode = getattr(schema.BuiltinOperator, kind)
         code.deprecatedBuiltinCode, code.customCode = min(code.builtinCode, 127), options.pop("custom", None)
         code.version = 2 if kind == "BROADCAST_TO" else 1  # its first version was withdrawn
+        if kind == "CUSTOM":
+            code.version, raw = options.pop("version", 1), options.pop("raw", None) or flexbuffers.Dumps(options)
+            operator.customOptions = np.frombuffer(raw, "uint8")
         operator.opcodeIndex, operator.inputs = len(self.model.operatorCodes), [-1 if x is None else x for x in inputs]
         operator.outputs = [self.tensor(spec, kind) for spec in (out if isinstance(out, list) else [out])]
         operator.intermediates = [self.tensor(spec) for spec in intermediates]

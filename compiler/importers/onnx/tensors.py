@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from opsetc.dtypes import TABLE, Array, numpy_type
 from opsetc.errors import ModelError, file_errors, located
 from opsetc.graph import TensorType, require
 from opsetc.graph.tracing import budget
+from opsetc.importers.external_data import data_file
 
 
 def dtype_of(code: int) -> str:
@@ -61,7 +61,7 @@ class TensorReader:
         location = entries.get("location", "")
         if self.model is None:
             raise ModelError(f"its data is in the file {location!r}; read the model from its path, or load that data")
-        path = _data_file(self.model, location)
+        path = data_file(self.model, location)
         self.files_read.add(self.model.parent / location)
         bits = TABLE[declared.dtype][2]
         offset, length = int(entries.get("offset", 0)), -(-math.prod(tensor.dims) * bits // 8)
@@ -80,17 +80,3 @@ class TensorReader:
                 budget().check_unpacking(length, 0)
             self._ranges[path, offset, length] = np.fromfile(path, "uint8", length, offset=offset)
         return self._ranges[path, offset, length]
-
-
-def _data_file(model: Path, location: str) -> Path:
-    """The file at `location`, with links followed. A model must not get the user's other files into its library."""
-    require(isinstance(location, str) and "\0" not in location, f"its data is in {location!r}, which is no file name")
-    folder = Path(os.path.realpath(model.parent))
-    spelled, path = Path(os.path.normpath(folder / location)), Path(os.path.realpath(folder / location))
-    outside = f"its data is in {location!r}, which lies outside the model's folder"
-    require(spelled.is_relative_to(folder), outside)
-    # In a Hugging Face cache, the model and its data are both links into one folder of blobs.
-    inside = path.is_relative_to(folder) or path.parent == Path(os.path.realpath(model)).parent
-    require(inside, f"{outside}, behind a symbolic link; copy the file in, as `cp -L` does")
-    require(path.is_file(), f"its data is in {location!r}, but there is no such file beside the model")
-    return path

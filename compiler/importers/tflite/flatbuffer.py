@@ -15,18 +15,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opsetc import limits
-from opsetc.dtypes import BYTES, TABLE, Array, numpy_type
+from opsetc.dtypes import BYTES, SMALL_INTEGERS, TABLE, Array, numpy_type
 from opsetc.errors import ModelError, located
 from opsetc.graph import require
 from opsetc.graph.tracing import budget
+from opsetc.importers.tflite.newer_schema import NEWER_NAMES, ExternalBuffers, block_shape, unknown_field
 from opsetc.importers.tflite.signatures import Port, Signature
 from opsetc.importers.tflite.tensors import Declaration, Quantization
 
 BINDINGS = {b"TFL3": "tflite", b"CIR0": "circle_schema.v0_10.circle"}  # by the identifier in bytes 4 to 8
 DAMAGED = "the file is damaged or cut short"
+UNKNOWN_FIELD = "unknown field"
 ABSENT = -1  # the index of an optional input that is left out
 BUILTIN_CODE_SLOT = 10  # of the fourth field of an OperatorCode
-BLOCK_SHAPE_SLOT = 10  # and of a BlockwiseQuantization
 BLOCKWISE = {b"TFL3": 2, b"CIR0": 3}  # its code among the QuantizationDetails
 
 T = TypeVar("T")
@@ -36,7 +37,9 @@ T = TypeVar("T")
 class Step:
     """An operator, with its tensors as indices."""
 
-    kind: str  # the builtin op's name, or "CUSTOM" and the custom op's
+    kind: (
+        str  # the builtin op's name, or "CUSTOM" and the custom op's; "with" and an option that is not read may follow
+    )
     options: dict[str, Any]
     inputs: list[int]
     outputs: list[int]
@@ -66,7 +69,7 @@ def parse(path: Path) -> File:
     data = path.read_bytes()
     require(data[4:8] in BINDINGS, "this is not a TFLite or Circle file: it lacks their identifier")
     try:
-        return _Reader(data).file()
+        return _Reader(data, path).file()
     except (struct.error, IndexError, ValueError, TypeError, OverflowError) as error:
         # The bindings check nothing, so this is how an offset that points nowhere shows.
         raise ModelError(f"{DAMAGED} ({error})") from error
@@ -86,20 +89,22 @@ def _entry(items: Sequence[T], index: int, what: str) -> T:
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self.data, self.package = data, BINDINGS[data[4:8]]
+    def __init__(self, data: bytes, path: Path) -> None:
+        self.data, self.package, self.is_circle = data, BINDINGS[data[4:8]], data[4:8] == b"CIR0"
         self.listed_bytes = 0
         self.model = self.binding("Model").GetRootAs(data)
         self.type_names = self.enum("TensorType")
         self.option_names = {union: self.enum(union) for union in ("BuiltinOptions", "BuiltinOptions2")}
         self.kinds = list(map(self.kind, self.tables(self.model, "OperatorCodes")))
         self.buffers = list(map(self.buffer, self.tables(self.model, "Buffers")))
+        self.external = ExternalBuffers(self.model._tab, path)
 
     def binding(self, name: str, package: str = "") -> Any:
         return getattr(importlib.import_module(f"{package or self.package}.{name}"), name)
 
     def enum(self, name: str) -> dict[int, str]:
-        return {code: member for member, code in vars(self.binding(name)).items() if isinstance(code, int)}
+        known = {code: member for member, code in vars(self.binding(name)).items() if isinstance(code, int)}
+        return known if self.is_circle else NEWER_NAMES.get(name, {}) | known
 
     def tables(self, table: Any, field: str) -> list[Any]:
         count = getattr(table, f"{field}Length")()
@@ -134,7 +139,7 @@ class _Reader:
         subgraphs = list(map(self.subgraph, self.tables(self.model, "Subgraphs")))
         _entry(subgraphs, 0, "subgraph")
         signatures = dict(self.signature(table, subgraphs) for table in self.tables(self.model, "SignatureDefs"))
-        return File(subgraphs, signatures, [])
+        return File(subgraphs, signatures, list(self.external.files))
 
     def signature(self, table: Any, subgraphs: Sequence[Subgraph]) -> tuple[str, Signature]:
         tensors = _entry(subgraphs, table.SubgraphIndex(), "subgraph").tensors
@@ -159,17 +164,22 @@ class _Reader:
             return listed
 
         limits.check(table.OperatorsLength(), limits.MAX_NODES, "a subgraph has {} nodes")
-        steps = [
-            Step(
-                _entry(self.kinds, step.OpcodeIndex(), "operator code"),
-                self.options(step),
-                indices(step, "Inputs", optional=True),
-                indices(step, "Outputs"),
-                indices(step, "Intermediates"),
-            )
-            for step in self.tables(table, "Operators")
-        ]
+        steps = []
+        for step in self.tables(table, "Operators"):
+            kind = _entry(self.kinds, step.OpcodeIndex(), "operator code")
+            options = self.custom_options(step) if kind.startswith("CUSTOM") else self.options(step)
+            if field := options.pop(UNKNOWN_FIELD, None):
+                kind = f"{kind} with {field}"
+            inputs = indices(step, "Inputs", optional=True)
+            steps.append(Step(kind, options, inputs, indices(step, "Outputs"), indices(step, "Intermediates")))
         return Subgraph(tensors, indices(table, "Inputs"), indices(table, "Outputs"), steps)
+
+    def custom_options(self, step: Any) -> dict[str, Any]:
+        raw = _numbers(step, "CustomOptions")
+        if step.LargeCustomOptionsOffset() > 1:
+            raw = np.frombuffer(self.data, "uint8", step.LargeCustomOptionsSize(), step.LargeCustomOptionsOffset())
+        self.count_entries(raw.size)
+        return {"custom_options": raw.tobytes(), "version": self.model.OperatorCodes(step.OpcodeIndex()).Version()}
 
     def options(self, step: Any) -> dict[str, Any]:
         slot = "BuiltinOptions2" if step.BuiltinOptions2Type() else "BuiltinOptions"
@@ -178,7 +188,7 @@ class _Reader:
             return {}
         table = self.binding(name)()
         table.Init(union.Bytes, union.Pos)
-        options = {}
+        options: dict[str, Any] = {UNKNOWN_FIELD: unknown_field(table)}
         for field, member in vars(type(table)).items():
             if inspect.isfunction(member) and not field.endswith(("Init", "AsNumpy", "Length", "IsNone")):
                 key = re.sub("(?<=.)(?=[A-Z])", "_", field).lower()
@@ -193,6 +203,8 @@ class _Reader:
         data = None
         with located(f"tensor {name!r}"):
             limits.check_rank(len(shape))
+            if not self.is_circle and (external := self.external.of_tensor(table._tab)) is not None:
+                raw = external
             require(all(size >= -1 for size in shape + signature), f"{DAMAGED} (a size is negative)")
             require(not (raw.size and getattr(table, "CompressionType", int)()), "compressed data is not supported")
             if dtype in TABLE and (raw.size or 0 in shape):
@@ -200,7 +212,7 @@ class _Reader:
                 if sparsity := table.Sparsity():
                     data = self.dense(data, shape, sparsity)
                 size = math.prod(shape)
-                fits = data.size == size or (dtype.endswith("int4") and data.size == size + 1)
+                fits = data.size == size or (dtype in SMALL_INTEGERS and 0 < data.size - size < 8 // TABLE[dtype][2])
                 require(fits and min(shape, default=0) >= 0, f"{DAMAGED} ({data.size} elements for the shape {shape})")
                 data, dtype = data[:size].reshape(shape), data.dtype.name
             quantization = self.quantization(table.Quantization())
@@ -218,24 +230,28 @@ class _Reader:
             return tensor
         with located(f"tensor {tensor.name!r}"):
             is_blockwise = table.DetailsType() == BLOCKWISE[self.data[4:8]] and table.Details()
-            require(is_blockwise, "its kind of quantisation is not supported")
+            kind = self.enum("QuantizationDetails").get(table.DetailsType(), f"kind {table.DetailsType()}")
+            require(is_blockwise, f"its quantisation, {kind}, is not supported")
             # The `tflite` package predates this table, which Circle has unchanged.
             details = self.binding("BlockwiseQuantization", BINDINGS[b"CIR0"])()
             details.Init(table.Details().Bytes, table.Details().Pos)
-            require(not details._tab.Offset(BLOCK_SHAPE_SLOT), "blocks along several axes are not supported")
-            require(tensor.data is not None and tensor.dtype in BYTES, "only constants of 4 or 8 bits can have blocks")
-            size, scales = details.BlockSize(), _entry(tensors, details.Scales(), "tensor").data
-            require(
-                size > 0 and bool(tensor.shape) and tensor.shape[-1] % size == 0, f"its rows are not blocks of {size}"
+            require(tensor.data is not None and tensor.dtype in BYTES, "only constants of up to 8 bits can have blocks")
+            scales = _entry(tensors, details.Scales(), "tensor").data
+            block = block_shape(details._tab) or [*[1] * (len(tensor.shape) - 1), details.BlockSize()]
+            fits = len(block) == len(tensor.shape) and all(
+                n > 0 and size % n == 0 for size, n in zip(tensor.shape, block)
             )
-            counts = (*tensor.shape[:-1], tensor.shape[-1] // size)
+            require(fits, f"its shape {tensor.shape} is not made of blocks of {tuple(block[: limits.MAX_RANK])}")
+            counts = tuple(size // n for size, n in zip(tensor.shape, block))
             points = np.zeros(counts, "int8")
             if details.ZeroPoints() != ABSENT:
                 points = np.asarray(_entry(tensors, details.ZeroPoints(), "tensor").data)
             if scales is None or points.dtype.kind not in "iu" or not scales.size == points.size == math.prod(counts):
                 raise ModelError(f"its {math.prod(counts)} blocks each need a constant scale and a whole zero point")
-            blocks = Quantization(scales.astype("float32").reshape(counts), points.reshape(counts), block=size)
-            return replace(tensor, quantization=blocks)
+            scales, points = scales.astype("float32").reshape(counts), points.reshape(counts)
+            for axis, size in enumerate(block[:-1]):
+                scales, points = scales.repeat(size, axis), points.repeat(size, axis)
+            return replace(tensor, quantization=Quantization(scales, points, block=block[-1]))
 
     def dense(self, values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
         """The flat array of a tensor that is stored as a tree, with a level for each of its axes and its blocks'."""
@@ -273,7 +289,9 @@ class _Reader:
 
 
 def _elements(raw: Array, dtype: str) -> Array:
-    """The flat array in a buffer. 4-bit integers, packed low half first, become 8-bit ones."""
-    if dtype.endswith("int4"):
-        return np.ravel(np.stack([raw << 4, raw], -1).view(dtype.replace("4", "8")) >> 4)
+    """The flat array in a buffer. Integers of 2 or 4 bits, packed from the low end, become 8-bit ones."""
+    if dtype in SMALL_INTEGERS:
+        bits = TABLE[dtype][2]
+        at_top = np.stack([raw << shift for shift in range(8 - bits, -1, -bits)], -1)
+        return np.ravel(at_top.view(dtype.replace(str(bits), "8")) >> (8 - bits))
     return raw.astype(bool) if dtype == "bool" else np.require(raw.view(numpy_type(dtype)), requirements="A")

@@ -43,7 +43,7 @@ def sliding_windows(op: Operator, sizes: Sequence[Dim], kernel: Sequence[Dim]) -
     dilations = [op.options.get(f"dilation_{letter}_factor", 1) for letter in letters]
     if "pad_left" in op.options:
         before, after = [op["pad_top"], op["pad_left"]], [op["pad_bottom"], op["pad_right"]]
-        require(min(before + after) >= 0, "the padding is negative")
+        require(dims.all_of(*(amount >= 0 for amount in before + after)), "the padding is negative")
         return padded_windows(sizes, kernel, strides, dilations, before, after)
     require(op["padding"] in (SAME, VALID), f"the padding scheme {op['padding']} is neither SAME nor VALID")
     return padded_windows(sizes, kernel, strides, dilations, (), (), "same_upper" if op["padding"] == SAME else "valid")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opsetc.dtypes import BYTES, FLOATS, value_range
+from opsetc.dtypes import BYTES, FLOATS, SMALL_FLOATS, value_range
 from opsetc.errors import ModelError
 from opsetc.graph import Value, require
 from opsetc.importers.tflite.fixed_point import rescale, rescale_small
@@ -95,7 +95,7 @@ def product_ratio(a: Quantizable, b: Quantizable, output: Quantizable) -> np.flo
 
 def dequantized(x: Tensor) -> Value:
     """The real numbers, as f32."""
-    if x.dtype in FLOATS:
+    if x.dtype in FLOATS + SMALL_FLOATS:
         return cast(x.value, "float32")
     if (blocks := x.quantization) and blocks.block:
         block = (*[1] * (x.rank - 1), blocks.block)

@@ -197,7 +197,7 @@ _STRUCTURAL: dict[str, tuple[Callable[[Builder, Operator, list[Wire]], list[Wire
 
 
 def supported_ops() -> list[str]:
-    """The names of the builtin ops that can be read."""
+    """The names of the ops that can be read. Those of custom ops start with "CUSTOM"."""
     return sorted([*converters(), *_STRUCTURAL])
 
 

@@ -80,9 +80,9 @@ def test_circles_own_normalisations(code, table, axes, tmp_path):
 def test_custom_and_unsupported_ops_are_all_named(tmp_path):
     net = Net()
     x = net.input(noise(2))
-    net.op("CUSTOM", [x], Spec(), custom="TFLite_Detection_PostProcess")
+    net.op("CUSTOM", [x], Spec(), custom="NGramHash")
     net.op("SKIP_GRAM", [x], Spec())
-    with pytest.raises(opsetc.ModelError, match=r"CUSTOM TFLite_Detection_PostProcess .*; SKIP_GRAM \(node"):
+    with pytest.raises(opsetc.ModelError, match=r"CUSTOM NGramHash .*; SKIP_GRAM \(node"):
         opsetc.read(net.save(tmp_path))
 
 

@@ -14,7 +14,7 @@ from opsetc.errors import ModelError, file_errors, located
 if TYPE_CHECKING:  # the command line looks at `IMPORTERS` before it knows whether it needs the graph
     from opsetc.graph.model import Model, Shapes
 
-ModelSource: TypeAlias = "Model | str | os.PathLike[str] | Any"  # or an onnx.ModelProto
+ModelSource: TypeAlias = "Model | str | os.PathLike[str] | Any"  # or another library's own object
 State: TypeAlias = Literal["cache"] | Mapping[str, str]
 
 # Each module has `read_file(path, shapes, cut) -> Model`.
@@ -30,7 +30,7 @@ def read(
     inputs: Iterable[str] | None = None,
     signature: str | None = None,
 ) -> Model:
-    """Read an .onnx, .xml, .tflite or .circle file, or an `onnx.ModelProto`.
+    """Read an .onnx, .xml, .tflite or .circle file, an `onnx.ModelProto` or a `tvm.IRModule`.
 
     `shapes` sets input shapes by name. `outputs` names the tensors, inner ones too, that replace the model's outputs.
     `inputs` names those that become its inputs. Ops that are then not needed need not be supported.
@@ -58,8 +58,13 @@ def _imported(model: ModelSource, shapes: Shapes | None, **options: Any) -> Mode
         from opsetc.importers.onnx import read_proto
 
         return read_proto(cast(Any, model), shapes, **options)
+    if type(model).__name__ == "IRModule":
+        from opsetc.importers.relax import read_module
+
+        return read_module(model, shapes, **options)
     if not isinstance(model, str | os.PathLike):
-        raise ModelError(f"a model must be a path, a Model or an onnx.ModelProto, not {type(model).__name__}")
+        kinds = "a path, a Model, an onnx.ModelProto or a tvm.IRModule"
+        raise ModelError(f"a model must be {kinds}, not {type(model).__name__}")
     path = Path(model)
     with file_errors(path, "read"), located(path):
         with path.open("rb") as file:

@@ -54,12 +54,12 @@ def register(cls: Any) -> None:
         tvm.ir.register_op_attr(name, key, value)
 
 
-def _op_of(call: Any) -> Operation:
+def op_of(call: Any) -> Operation:
     return from_attrs(_classes[call.op.name], call.attrs)
 
 
 def _infer_type(call: Any, builder: Any) -> Any:
-    op = _op_of(call)
+    op = op_of(call)
     with named("", op.name), without_rewriting():
         given = Arguments(call.args)
         types = [relax_type(value, given.sizes) for value in Node(op, tuple(given.values)).outputs]
@@ -67,7 +67,7 @@ def _infer_type(call: Any, builder: Any) -> Any:
 
 
 def _legalize(builder: Any, call: Any) -> Any:
-    return legalize(builder, _op_of(call), call.args)
+    return legalize(builder, op_of(call), call.args)
 
 
 tvm_ffi.register_error("ModelError", ModelError)  # it passes through TVM on its way out of a callback

@@ -154,7 +154,7 @@ def _references(choice: Reference, source: ModelSource, model: Model) -> list[Ca
     if choice not in get_args(Reference):
         raise Error(f"the reference must be one of {', '.join(map(repr, get_args(Reference)))}, not {choice!r}")
     is_path = isinstance(source, str | PathLike)
-    is_onnx = IMPORTERS[Path(source).suffix.lower()] == "onnx" if is_path else not isinstance(source, Model)
+    is_onnx = IMPORTERS[Path(source).suffix.lower()] == "onnx" if is_path else type(source).__name__ == "ModelProto"
     is_installed = find_spec("onnxruntime") is not None
     interpreter, onnxruntime = partial(Interpreter, model), partial(OnnxRuntime, model, source=source)
     if choice != "onnxruntime":

@@ -17,6 +17,7 @@ class Backend(ABC):
     templates: ClassVar[tuple[Template, ...]]  # the first that matches a node takes it
     algorithms: ClassVar[tuple[type[Algorithm[Any]], ...]] = ()  # for one layer; costs are fitted to their trials
     packs_weights: ClassVar[bool] = False  # constants can stay in the forms of `weight_formats.py`
+    pools_planes: ClassVar[bool] = False  # pooling is fast on a single channel
     inner_width: int  # f32 elements that an inner loop takes side by side; fewer leave hardware idle
     store_width: int  # and that an epilogue stores at once
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -52,10 +54,10 @@ def _convolution_absorbs(anchor: Node, position: int, producer: Node) -> bool:
     )
 
 
-def _is_matmul(node: Node) -> bool:
+def _is_matmul(node: Node, dtype: str = "float32") -> bool:
     a, b = node.inputs
     # A single column known only at run time is a set of dot products, which the general schedule vectorises.
-    return a.dtype == "float32" and a.shape[-1] != 0 and (b.foldable or b.shape[-1] != 1)
+    return a.dtype == dtype and a.shape[-1] != 0 and (b.foldable or b.shape[-1] != 1)
 
 
 def _has_small_groups(node: Node) -> bool:
@@ -68,6 +70,14 @@ def _has_small_groups(node: Node) -> bool:
     if x.dtype in BYTES and node.outputs[0].dtype == "int32":  # the sums must be exact in f32
         return bool(255 * np.abs(weights.array().astype("int64")).reshape(weights.shape[0], -1).sum(1).max() < 2**24)
     return x.dtype == "float32"
+
+
+def _is_better_by_axes(node: Node) -> bool:
+    """Whether a pooling has too few channels for a vector, or windows that overlap enough to share their work."""
+    (*outer, last), channels = windows_of(node), node.inputs[0].shape[-1]
+    lines = math.prod(axis.kernel for axis in outer)
+    by_axes = last.stride * (lines + 2 + min(last.kernel / last.stride, 4 * math.log2(last.kernel)))
+    return isinstance(channels, int) and (channels < FEW_CHANNELS or 1.5 * by_axes < lines * last.kernel)
 
 
 def _is_attention(node: Node) -> bool:
@@ -133,8 +143,10 @@ _CONVOLUTIONS = ("convolution", "integer_convolution")
 
 SMALL_GROUPS = Pattern(_CONVOLUTIONS, _has_small_groups, has_epilogue=True)
 POOL = Pattern(("pool",), has_epilogue=True)
+SEPARABLE_POOL = Pattern(("pool",), _is_better_by_axes)
 CONVOLUTION = Pattern(_CONVOLUTIONS, _is_convolution, has_epilogue=True, absorbs=_convolution_absorbs)
 MATMUL = Pattern(("matmul",), _is_matmul, has_epilogue=True, absorbs=lambda anchor, i, x: _is_transpose(x))
+F64_MATMUL = replace(MATMUL, accepts=partial(_is_matmul, dtype="float64"))
 ANY_ATTENTION = Pattern(("attention",), _is_attention, has_epilogue=True, views=_attention_views)
 EMBEDDING = Pattern(("embedding",), has_epilogue=True)
 ROUNDED_MATMUL = Pattern(("rounded_matmul",), has_epilogue=True)

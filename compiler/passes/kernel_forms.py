@@ -12,6 +12,7 @@ from opsetc.graph import Node, Value, dims
 from opsetc.passes import layout
 from opsetc.passes.rewriting import Context, Pass, Skip
 from opsetc.relay_ops.core.convolution import Conv
+from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.core.movement import Concat, Transpose, arange, concat, order_of, pad, take, transpose
 from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import View, reshape, static_ints
@@ -83,6 +84,14 @@ def fill_vectors_of_small_groups(node: Node, context: Context) -> Value | Skip:
     for i in range(together):
         diagonal[:, i, :, i] = blocks[:, i]
     return node.op(x, diagonal.reshape(len(blocks), together * outputs, together * inputs, *kernel), pads)
+
+
+@kernel_forms.rule(BatchMatMul)
+def multiply_outer_products(node: Node, context: Context) -> Value | Skip:
+    a, b = node.inputs
+    if a.shape[-1] != 1 or b.shape[-2] != 1 or b.quantized:
+        return Skip("it sums several products, or has packed weights")
+    return a * b
 
 
 @kernel_forms.rule(Concat)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opsetc.dtypes import FLOATS
 from opsetc.graph import Dim, Node, Shape, Value, dims, vector
 from opsetc.passes.rewriting import LONGEST_CLIMB, Context, Pass, Skip, climbing
 from opsetc.relay_ops.core.elementwise import Elementwise
@@ -27,9 +28,13 @@ from opsetc.relay_ops.core.movement import (
     transpose,
 )
 from opsetc.relay_ops.core.normalization import Standardize
+from opsetc.relay_ops.core.pooling import Pool
+from opsetc.relay_ops.core.quantization import Dequantize
 from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import View, reshape, static_ints
 from opsetc.relay_ops.core.softmax import Softmax
+from opsetc.relay_ops.core.windows import channels_last
+from opsetc.schedules.patterns import FEW_CHANNELS
 
 LARGEST_SPREAD_CONSTANT = 1 << 16  # elements of a constant that is broadcast so that its op can pass a view
 
@@ -224,6 +229,23 @@ def reduce_before_transpose(node: Node, context: Context) -> Value | Skip:
     if axes is None:
         return Skip("its axes arrive at run time")
     return transpose(node.op(x.inputs[0], [order[axis] for axis in axes]), order)
+
+
+@layout.rule(Pool)
+def pool_planes_before_transpose(node: Node, context: Context) -> Value | Skip:
+    """An image that has its channels first is a batch of images with one channel each."""
+    x, pads = node.inputs
+    if not context.backend.pools_planes or order_of(x) != (0, *range(2, x.rank), 1):
+        return Skip("its input does not have its channels first, or the backend needs them last")
+    planes = x.inputs[0]
+    if x.dtype not in FLOATS or isinstance(planes.op, Dequantize):
+        return Skip("it may come to run on bytes, between layers that have their channels last")
+    if dims.certain(planes.shape[-1] < 2 * context.backend.inner_width) and not dims.certain(
+        x.shape[-1] < FEW_CHANNELS
+    ):
+        return Skip("its channels fill vectors better than its rows")
+    pooled = node.op(reshape(planes, [dims.product(planes.shape[:2]), *planes.shape[2:], 1]), pads)
+    return channels_last(reshape(pooled, [*planes.shape[:2], *pooled.shape[1:-1]]))
 
 
 @layout.rule(Softmax, Standardize)

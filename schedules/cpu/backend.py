@@ -11,6 +11,7 @@ from opsetc.schedules.backend import Backend
 from opsetc.schedules.cpu import (
     attention,
     embedding,
+    f64_matmul,
     injective,
     kv_cache,
     lookup,
@@ -18,6 +19,7 @@ from opsetc.schedules.cpu import (
     reduction,
     rounded_matmul,
     rows,
+    separable_pooling,
     sliding,
     transposition,
 )
@@ -31,9 +33,11 @@ from opsetc.schedules.template import Group, Template
 class CpuBackend(Backend):
     templates = (
         Template(patterns.SMALL_GROUPS, sliding.sliding),
+        Template(patterns.SEPARABLE_POOL, separable_pooling.separable_pooling),
         Template(patterns.POOL, sliding.sliding),
         Template(patterns.CONVOLUTION, products.convolution),
         Template(patterns.MATMUL, products.matmul),
+        Template(patterns.F64_MATMUL, f64_matmul.f64_matmul),
         Template(patterns.ROUNDED_MATMUL, rounded_matmul.rounded_matmul),
         Template(patterns.ANY_ATTENTION, attention.attention),
         Template(patterns.EMBEDDING, embedding.embedding),
@@ -52,6 +56,7 @@ class CpuBackend(Backend):
     )
     algorithms = (*products.ALGORITHMS, sliding.Sliding, rounded_matmul.ByteBlocks)
     packs_weights = True
+    pools_planes = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

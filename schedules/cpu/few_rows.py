@@ -13,6 +13,7 @@ from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.cpu.loops import piece_length
 from opsetc.schedules.cpu.operands import Operands, packed_weights
 from opsetc.schedules.cpu.register_tile import CACHE_LINE, RegisterTile, micro_kernel_for, panels, prefetcher
+from opsetc.schedules.cpu.thin_matmul import rows_left_in_place
 from opsetc.schedules.layer import Product
 from opsetc.schedules.long_products import PIECE
 
@@ -24,8 +25,10 @@ AddTerms: TypeAlias = Callable[[RegisterTile, Tensor, Int, Int, Int], None]  # (
 
 
 def without_few_rows(product: Product) -> Product | None:
-    """Write the kernel for few rows of packed weights, if there can be so few. Gives the product of the other rows."""
-    if not (product.layer.weight_format and _may_have_few_rows(product)):
+    """Write the kernels for few rows or columns, if there can be so few. Gives the product of the other rows."""
+    if not product.layer.weight_format:
+        return _with_rows(product, rows_left_in_place(product))
+    if not _may_have_few_rows(product):
         return product
     code, lanes, weights = product.site.code, product.site.cpu.lanes, packed_weights(product)
     channels_a_line = max(8 * CACHE_LINE // (lanes * weights.format.bits), 1)
@@ -39,11 +42,17 @@ def without_few_rows(product: Product) -> Product | None:
                 with code.when(channel % min(channels_a_line, max(weights.per_word, 4)) == 0):
                     weights.prefetch(0, column // lanes, channel, VECTORS)
 
-    rows, source = _multiply(product, VECTORS * lanes, add_terms), product.sources(0)[0]
-    if dims.certain(product.rows <= MOST_ROWS):
-        return None
-    rest = source.view([1, rows, source.shape[-1]], source.strides)
-    return replace(product, axes=[Window(rows, 1)], sources=lambda group: [rest])
+    rows = _multiply(product, VECTORS * lanes, add_terms)
+    return None if dims.certain(product.rows <= MOST_ROWS) else _with_rows(product, rows)
+
+
+def _with_rows(product: Product, rows: Dim) -> Product | None:
+    def sources(group: Int) -> list[Tensor]:
+        return [x.view([1, rows, x.shape[-1]], x.strides) for x in product.sources(group)]
+
+    if rows == product.rows:
+        return product
+    return None if rows == 0 else replace(product, axes=[Window(rows, 1)], sources=sources)
 
 
 def rows_left_on_panels(product: Product, operands: Operands) -> Dim:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from opsetc.dtypes import item_size
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.kernel import Code, Expr, const, minimum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.typical_sizes import typical
+from opsetc.targets import Cpu
 
 ENOUGH_TASKS = 64  # for the threads to even out, while each task keeps its inner loops
 PIECE = 4096  # elements of a long row in one task
@@ -63,6 +65,41 @@ def vectors(code: Code, length: Int, lanes: int, unroll: bool = False) -> Iterat
         return
     for i in code.loop(whole * lanes, length):
         yield i, 1
+
+
+def covering_vectors(code: Code, length: Int, *widths: int) -> Iterator[tuple[Int, int]]:
+    """Like `vectors`, in the first of `widths` that fits. The last vector moves back, so some elements come twice."""
+    if isinstance(length, int):
+        width = next((width for width in widths if width <= length), max(length, 1))
+        for i in code.loop(-(-length // width)):
+            yield code.index(smaller(i * width, length - width) if length % width else i * width), width
+        return
+    length = code.let(length)
+    for wider, width in zip((None, *widths), (*widths, 1)):
+        with code.when((length >= width) & (length < wider if wider else True)):
+            for i in code.loop((length + (width - 1)) // width):
+                yield code.index(smaller(i * width, length - width) if width > 1 else i), width
+
+
+def lanes_of(cpu: Cpu, dtype: str) -> int:
+    """The elements of that type in a vector."""
+    return 4 * cpu.lanes // item_size(dtype)
+
+
+def across_each(code: Code, vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr] = Expr.__add__) -> Expr:
+    """Lane i is all lanes of `vectors[i]` combined. Each round joins two vectors, with a blend and a shuffle."""
+    count, lanes = len(vectors), vectors[0].lanes
+    terms, distance = list(vectors), 1
+    while distance < count:
+        kept = [lanes + i if i & distance else i for i in range(lanes)]
+        swapped = [position ^ distance for position in kept]
+        pairs = zip(terms[::2], terms[1::2] + terms[-1:])
+        terms = [code.let(combine(a.shuffle(kept, b), a.shuffle(swapped, b))) for a, b in pairs]
+        distance *= 2
+    (result,) = terms
+    while (half := result.lanes // 2) >= distance:
+        result = code.let(combine(result.shuffle(range(half)), result.shuffle(range(half, 2 * half))))
+    return result.shuffle(range(count))
 
 
 def widened(x: Expr, lanes: int, fill: Expr | None = None) -> Expr:

@@ -16,7 +16,7 @@ from opsetc.relay_ops.kernel.expr import maximum_or_second
 from opsetc.relay_ops.kernel.summation import BlockedSum
 from opsetc.relay_ops.kernel.tensor import Int, is_zero
 from opsetc.schedules.cpu.attention.operands import LOWEST, Head, Operands, as_f32, rows_from
-from opsetc.schedules.cpu.loops import piece_length, vectors, widened
+from opsetc.schedules.cpu.loops import across_each, covering_vectors, piece_length, vectors, widened
 from opsetc.schedules.cpu.register_tile import CACHE_LINE, Prefetcher, RegisterTile, micro_kernel_for, panels, tile_fits
 from opsetc.schedules.layer import is_unit
 
@@ -31,7 +31,7 @@ MERGED = 32  # queries in a task that merges, so that one step of one sample wak
 def is_for_few(x: Operands) -> Dim:
     _, keys, values, *_ = x.whole
     is_narrow = all(size in range(1, WIDEST + 1) for size in (x.depth, x.columns) if isinstance(size, int))
-    is_adjacent = is_unit(keys.strides[-1]) and is_unit(values.strides[-1])
+    is_adjacent = any(map(is_unit, keys.strides[-2:])) and is_unit(values.strides[-1])
     is_suited = dims.is_static(x.depth, x.columns) and is_narrow and is_adjacent
     return dims.all_of(int(is_suited), x.rows <= MOST_QUERIES)
 
@@ -76,7 +76,7 @@ def _attend_pieces(x: Operands, pieces: Dim, partials: Tensor) -> None:
         for row, group in code.grid(x.rows, sharers // together):
             for member, column in code.grid(together, x.depth):
                 queries[member, column] = x.head(index_of(group * together + member)).queries[row, column] * x.op.scale
-            _score(x, queries, keys, count, scores)
+            (_score if is_unit(keys.strides[1]) else _score_columns)(x, queries, keys, count, scores)
             for member in code.loop(together):
                 index = index_of(group * together + member)
                 _adjust(x, x.head(index), row, first, count, scores.at(member))
@@ -105,10 +105,25 @@ def _score(x: Operands, queries: Tensor, keys: Tensor, count: Expr, scores: Tens
         first = code.index(number * lanes)
         for member in code.loop(together):
             _prefetcher(code, keys)(first + member * lanes // together, math.ceil(lanes / together))
-            scores[member, first] = _sums_of_each(code, products(member, [first + i for i in range(lanes)]))
+            scores[member, first] = across_each(code, products(member, [first + i for i in range(lanes)]))
     for key in code.loop(whole * lanes, count):
         for member in code.loop(queries.shape[0]):
             scores[member, key] = maths.across_lanes(products(member, [key])[0], Expr.__add__)
+
+
+def _score_columns(x: Operands, queries: Tensor, keys: Tensor, count: Expr, scores: Tensor) -> None:
+    """For keys that are the columns of their matrix. Vectors then lie across the keys."""
+    code, lanes, together = x.code, x.cpu.lanes, int(queries.shape[0])
+    for start, width in covering_vectors(code, count, (8 if together == 1 else 2) * lanes, lanes):
+        sums = [code.variable(const(0, "float32", width)) for _ in range(together)]
+        for step in code.loop(x.depth):
+            elements = code.let(as_f32(keys, [start, step], width))
+            for line in range(0, width, CACHE_LINE // item_size(keys.dtype)):
+                code.prefetch(keys, keys.offset([start + line + LONGEST_PIECE, step]))
+            for member, total in enumerate(sums):
+                total.set(elements * queries[member, step] + total)
+        for member, total in enumerate(sums):
+            scores[member, start] = total
 
 
 def _prefetcher(code: Code, matrix: Tensor) -> Prefetcher:
@@ -120,17 +135,6 @@ def _prefetcher(code: Code, matrix: Tensor) -> Prefetcher:
                 code.prefetch(matrix, matrix.offset([first + row, start]))
 
     return fetch
-
-
-def _sums_of_each(code: Code, terms: list[Expr]) -> Expr:
-    """Lane i is the sum of the lanes of `terms[i]`. Each round joins two vectors, with a blend and a shuffle."""
-    lanes, distance = len(terms), 1
-    while distance < lanes:
-        kept = [lanes + i if i & distance else i for i in range(lanes)]
-        swapped = [position ^ distance for position in kept]
-        terms = [code.let(a.shuffle(kept, b) + a.shuffle(swapped, b)) for a, b in zip(terms[::2], terms[1::2])]
-        distance *= 2
-    return terms[0]
 
 
 def _adjust(x: Operands, head: Head, row: Int, first: Expr, count: Expr, scores: Tensor) -> None:

@@ -107,8 +107,14 @@ class Cell:
         for part in state:
             require_shape(part, [x.shape[-2], self.hidden], "the initial state of one direction")
         rows = reshape(x, [dims.product(x.shape[:-1]), x.shape[-1]])
-        product = BatchMatMul()(rows, transpose(self.weights, [1, 0]))
+        product = self.times_weights(rows)
         return reshape(product + self.bias if self.bias else product, [*x.shape[:-1], product.shape[1]])
+
+    def times_weights(self, rows: Value) -> Value:
+        return BatchMatMul()(rows, transpose(self.weights, [1, 0]))
+
+    def times_recurrent(self, hidden: Value) -> Value:
+        return BatchMatMul()(hidden, self.feedback[0])
 
     def _gate(self, activation: int, x: Value) -> Value:
         return self.activations[activation](Clamp(-self.clip, self.clip)(x) if self.clip else x)
@@ -119,7 +125,7 @@ class PlainCell(Cell):
     gates = 1
 
     def advance(self, projected: Value, hidden: Value) -> list[Value]:
-        return [self._gate(0, BatchMatMul()(hidden, self.feedback[0]) + projected)]
+        return [self._gate(0, self.times_recurrent(hidden) + projected)]
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,7 @@ class GatedCell(Cell):
 
     def advance(self, projected: Value, hidden: Value) -> list[Value]:
         size = self.hidden
-        given, fed = split(projected, 1, [size] * 3), BatchMatMul()(hidden, self.feedback[0])
+        given, fed = split(projected, 1, [size] * 3), self.times_recurrent(hidden)
         update, reset = (self._gate(0, given[i] + narrow(fed, 1, i * size, size)) for i in range(2))
         if self.inner_bias:
             recalled = reset * (narrow(fed, 1, 2 * size, size) + self.inner_bias)
@@ -157,7 +163,7 @@ class MemoryCell(Cell):
     gates = 4
 
     def advance(self, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        sums = dict(zip(self.order, split(BatchMatMul()(hidden, self.feedback[0]) + projected, 1, [self.hidden] * 4)))
+        sums = dict(zip(self.order, split(self.times_recurrent(hidden) + projected, 1, [self.hidden] * 4)))
         peepholes = {}
         if self.peepholes:
             require_shape(self.peepholes, [3 * self.hidden], "P of one direction")

@@ -64,7 +64,7 @@ def _run(
     lengths: Value | None,
     initial: Sequence[Value | None],
 ) -> list[Value]:
-    """`make_cell(activations, clip, *parameters)` makes the cell of one direction."""
+    """`make_cell(direction, activations, clip, *parameters)` makes the cell of one direction."""
     direction = node.choice_attr("direction", "forward", "reverse", "bidirectional")
     directions, batch_first = 1 + (direction == "bidirectional"), node.bool_attr("layout")
     recurrent = parameters[1]
@@ -80,7 +80,7 @@ def _run(
 
     sequence = arranged(x)
     outputs, *last = run_directions(
-        lambda d, *own: make_cell(activations[d], node.float_attr("clip", 0.0), *own),
+        lambda d, *own: make_cell(d, activations[d], node.float_attr("clip", 0.0), *own),
         [value and widened(value) for value in parameters],
         sequence,
         [arranged(s) if s else full([directions, sequence.shape[1], size], 0, sequence.dtype) for s in initial],
@@ -115,7 +115,7 @@ def rnn(
     lengths: Value | None = None,
     hidden: Value | None = None,
 ) -> list[Value]:
-    def cell(activations: list[Activation], threshold: float, w: Value, r: Value, b: Value | None) -> Cell:
+    def cell(_: int, activations: list[Activation], threshold: float, w: Value, r: Value, b: Value | None) -> Cell:
         return PlainCell(w, r, _summed_bias(b, w), activations, threshold)
 
     return _run(node, cell, ["Tanh"], x, [w, r, b], lengths, [hidden])
@@ -131,7 +131,7 @@ def gru(
     lengths: Value | None = None,
     hidden: Value | None = None,
 ) -> list[Value]:
-    def cell(activations: list[Activation], threshold: float, w: Value, r: Value, b: Value | None) -> Cell:
+    def cell(_: int, activations: list[Activation], threshold: float, w: Value, r: Value, b: Value | None) -> Cell:
         if not node.bool_attr("linear_before_reset"):
             return GatedCell(w, r, _summed_bias(b, w), activations, threshold)
         size = r.shape[1]
@@ -154,12 +154,31 @@ def lstm(
     memory: Value | None = None,
     p: Value | None = None,
 ) -> list[Value]:
-    def cell(
-        activations: list[Activation], threshold: float, w: Value, r: Value, b: Value | None, p: Value | None
-    ) -> Cell:
-        is_coupled = node.bool_attr("input_forget")
-        return MemoryCell(
-            w, r, _summed_bias(b, w), activations, threshold, "iofc", p, "iof", "f" if is_coupled else None
-        )
+    return run_lstm(
+        node, lambda direction, *arguments: MemoryCell(*arguments), x, [w, r, b, p], lengths, [hidden, memory]
+    )
 
-    return _run(node, cell, ["Sigmoid", "Tanh", "Tanh"], x, [w, r, b, p], lengths, [hidden, memory])
+
+def run_lstm(
+    node: OnnxNode,
+    make_cell: Callable[..., Cell],
+    x: Value,
+    parameters: Sequence[Value | None],
+    lengths: Value | None,
+    initial: Sequence[Value | None],
+) -> list[Value]:
+    """`make_cell` is given the direction, and the arguments of a `MemoryCell`."""
+
+    def cell(
+        direction: int,
+        activations: list[Activation],
+        threshold: float,
+        w: Value,
+        r: Value,
+        b: Value | None,
+        p: Value | None,
+    ) -> Cell:
+        coupled = "f" if node.bool_attr("input_forget") else None
+        return make_cell(direction, w, r, _summed_bias(b, w), activations, threshold, "iofc", p, "iof", coupled)
+
+    return _run(node, cell, ["Sigmoid", "Tanh", "Tanh"], x, parameters, lengths, initial)

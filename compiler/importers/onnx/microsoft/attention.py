@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from opsetc.errors import ModelError
 from opsetc.graph import Dim, Value, constant, dims, require
 from opsetc.importers.onnx.microsoft import converts_contrib
 from opsetc.importers.onnx.microsoft.fused import plus
+from opsetc.importers.onnx.microsoft.quantized import matmul_integer_to_float
 from opsetc.importers.onnx.node import OnnxNode
-from opsetc.relay_ops.core.arithmetic import like, where
+from opsetc.relay_ops.core.arithmetic import Abs, at_least, at_most, like, where
 from opsetc.relay_ops.core.attention import attend_by_groups, attention_scale
 from opsetc.relay_ops.core.conversion import cast, narrowed, widened
-from opsetc.relay_ops.core.movement import arange, broadcast_to, concat, item, narrow, split, stack, transpose
+from opsetc.relay_ops.core.movement import arange, broadcast_to, concat, item, narrow, split, stack, take, transpose
 from opsetc.relay_ops.core.shapes import reshape, unsqueeze
-from opsetc.relay_ops.declaration import require_rank, require_shape
+from opsetc.relay_ops.declaration import require_rank, require_shape, single_int
 
 
 def _by_head(node: OnnxNode, x: Value) -> Value:
     """[batch, tokens, heads * size] as [batch, heads, tokens, size]. What has four axes is that already."""
-    require(x.rank in (3, 4), f"packed queries, keys and values such as {x} are not supported")
+    require(x.rank in (3, 4), f"queries, keys and values must have 3 or 4 axes, but one is {x}")
     return x if x.rank == 4 else transpose(reshape(x, [*x.shape[:2], node.int_attr("num_heads"), -1]), [0, 2, 1, 3])
 
 
@@ -77,21 +81,64 @@ def attention(
     past: Value | None,
     attention_bias: Value | None,
 ) -> list[Value]:
+    widths = _widths(node, x, weights)
+    biases = split(bias, 0, widths) if bias else [None] * 3
+    projected = [
+        plus(node.standard("MatMul", x, part), offset) for part, offset in zip(split(weights, 1, widths), biases)
+    ]
+    return _self_attention(node, projected, mask, past, attention_bias)
+
+
+@converts_contrib("QAttention")
+def quantized_attention(
+    node: OnnxNode,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None,
+    x_zero: Value | None,
+    w_zero: Value | None,
+    past: Value | None,
+) -> list[Value]:
+    """Only the projections are on integers."""
+    widths = _widths(node, x, weights)
+
+    def thirds(y: Value | None) -> Sequence[Any]:
+        return split(y, -1, widths) if y and y.size != 1 else [y] * 3
+
+    parts = zip(*map(thirds, (weights, w_scale, w_zero, bias)))
+    projected = [matmul_integer_to_float(node, x, w, x_scale, scale, x_zero, zero, b) for w, scale, zero, b in parts]
+    return _self_attention(node, projected, mask, past, None)
+
+
+def _widths(node: OnnxNode, x: Value, weights: Value) -> Sequence[Dim]:
+    """Of the queries, the keys and the values."""
     for name in ("do_rotary", "past_present_share_buffer"):
         require(not node.bool_attr(name), f"{name} is not supported")
+    node.int_attr("rotary_embedding_dim", 0)  # it means nothing without do_rotary
     require_rank(x, 3)
     require_rank(weights, 2, "the weights")
-    widths = node.ints_attr("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
+    widths: Sequence[Dim] = node.ints_attr("qkv_hidden_sizes", []) or [weights.shape[1] // 3] * 3
     require(len(widths) == 3 and dims.equal(sum(widths), weights.shape[1]), f"{widths} do not make up {weights}")
-    biases = split(bias, 0, widths) if bias else [None] * 3
-    query, key, value = (
-        _by_head(node, plus(node.standard("MatMul", x, part), offset))
-        for part, offset in zip(split(weights, 1, widths), biases)
-    )
+    return widths
+
+
+def _self_attention(
+    node: OnnxNode, projected: Sequence[Value], mask: Value | None, past: Value | None, bias: Value | None
+) -> list[Value]:
+    query, key, value = (_by_head(node, x) for x in projected)
     if past:
         key, value = (concat([item(past, 0, i), new], 2) for i, new in enumerate((key, value)))
-    y = _attend(node, query, key, value, mask, attention_bias, key.shape[2] - query.shape[2])
+    y = _attend(node, query, key, value, mask, bias, key.shape[2] - query.shape[2])
     return [y, stack([key, value])] if node.wants(1) else [y]
+
+
+def _unpacked(x: Value, count: int) -> list[Value]:
+    """From [batch, tokens, heads, count, size], each as [batch, tokens, heads * size]."""
+    require_shape(x, [None, None, None, count, None], "a packed input")
+    return [reshape(item(x, 3, i), [*x.shape[:2], x.shape[2] * x.shape[4]]) for i in range(count)]
 
 
 @converts_contrib("MultiHeadAttention")
@@ -106,8 +153,10 @@ def multi_head_attention(
     past_key: Value | None,
     past_value: Value | None,
 ) -> list[Value]:
-    if key is None or value is None:
-        raise ModelError("packed queries, keys and values are not supported")
+    if key is None:
+        query, key, value = _unpacked(query, 3)
+    elif value is None:
+        key, value = _unpacked(key, 2)
     if bias:
         require_rank(query, 3, "the query")
         width = query.shape[2]
@@ -119,6 +168,24 @@ def multi_head_attention(
     if past_key and past_value:
         key, value, past = concat([past_key, key], 2), concat([past_value, value], 2), past_key.shape[2]
     return [_attend(node, query, key, value, mask, attention_bias, past), key, value]
+
+
+@converts_contrib("RelativePositionBias")
+def relative_position_bias(node: OnnxNode, table: Value, queries: Value, keys: Value) -> Value:
+    """T5's: a bucket for each short distance, and then ones that grow geometrically. The table lies head by head."""
+    require_rank(table, 2, "the table")
+    is_two_sided, farthest = node.bool_attr("is_bidirectional"), node.int_attr("max_distance")
+    buckets = int(table.shape[0]) // (1 + is_two_sided)
+    exact = buckets // 2
+    require(0 < exact < farthest, f"a max_distance of {farthest} does not suit the table {table}")
+    ahead = arange(single_int(keys, "key_length")) - unsqueeze(arange(single_int(queries, "query_length")), 1)
+    distances = Abs()(ahead) if is_two_sided else at_least(-ahead, 0)
+    growth = node.standard("Log", cast(at_least(distances, exact), "float32") / exact) / math.log(farthest / exact)
+    chosen = where(
+        distances < exact, distances, at_most(exact + cast(growth * (buckets - exact), "int64"), buckets - 1)
+    )
+    chosen = where(ahead > 0, chosen + buckets, chosen) if is_two_sided else chosen
+    return unsqueeze(take(reshape(table, table.shape[::-1]), chosen, 1), 0)
 
 
 @converts_contrib("RotaryEmbedding")

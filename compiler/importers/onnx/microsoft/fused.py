@@ -28,6 +28,12 @@ def gelu(node: OnnxNode, x: Value, bias: Value | None = None) -> Value:
     return node.standard("Gelu", plus(x, bias), approximate="tanh" if node.op_type == "FastGelu" else "none")
 
 
+@converts_contrib("GemmFastGelu")
+@in_full_precision
+def gemm_fast_gelu(node: OnnxNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return node.standard("Gelu", plus(node.standard("MatMul", x, weights), bias), approximate="tanh")
+
+
 @converts_contrib("QuickGelu")
 def quick_gelu(node: OnnxNode, x: Value) -> Value:
     return node.standard("Swish", x, alpha=node.float_attr("alpha", 1.702))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opsetc.dtypes import SMALL_FLOATS, SMALL_INTEGERS
+from opsetc.errors import ModelError
 from opsetc.graph import Dim, Value, constant, dims, require
 from opsetc.graph.quantized import NF4
 from opsetc.importers.onnx.microsoft import converts_contrib
-from opsetc.importers.onnx.microsoft.fused import plus
+from opsetc.importers.onnx.microsoft.fused import embed_layer_normalization, plus
 from opsetc.importers.onnx.node import OnnxNode
 from opsetc.relay_ops.core.conversion import cast, narrowed, widened
 from opsetc.relay_ops.core.movement import move_axis, narrow, take, transpose
@@ -73,6 +74,35 @@ def concat(node: OnnxNode, scale: Value, zero: Value, *triples: Value) -> Value:
     require(len(triples) % 3 == 0, "each tensor must come with a scale and a zero point")
     parts = [_real(node, *triples[i : i + 3]) for i in range(0, len(triples), 3)]
     return _quantised(node, node.standard("Concat", *parts, axis=node.int_attr("axis")), scale, zero, zero.dtype)
+
+
+@converts_contrib("QLinearWhere")
+def choice(
+    node: OnnxNode,
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    operands = _real(node, a, a_scale, a_zero), _real(node, b, b_scale, b_zero)
+    return _quantised(node, node.standard("Where", condition, *operands), scale, zero, a.dtype)
+
+
+@converts_contrib("QEmbedLayerNormalization")
+def embeddings(node: OnnxNode, ids: Value, segment_ids: Value | None, *others: Value | None) -> list[Value]:
+    """After the ids come five tensors of codes, the mask, their five scales and their five zero points."""
+    require(len(others) == 16, f"takes 18 inputs, got {2 + len(others)}")
+    words, positions, segments, scale, shift = (
+        x and step and _real(node, x, step, zero) for x, step, zero in zip(others[:5], others[6:11], others[11:])
+    )
+    if not (words and positions and scale and shift):
+        raise ModelError("only the segments and the mask may be missing")
+    return embed_layer_normalization(node, ids, segment_ids, words, positions, segments, scale, shift, others[5], None)
 
 
 @converts_contrib("QGemm")

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import opsetc
-from support import noise
+from support import assert_close, noise
 from support.onnx_oracle import check_with_onnxruntime, model_of_nodes, run_onnxruntime
 
 
@@ -55,6 +55,32 @@ FLOAT_CASES = [
     case("Attention", X, *PROJECTION, np.int32([3, 2]), num_heads=2, qkv_hidden_sizes=[6, 6, 12]),
     case("Attention", X, *PROJECTION, np.int32([3, 2, 1, 0]), num_heads=2),
     case("Attention", X, *PROJECTION, None, noise(2, 2, 2, 5, 4), outputs=("y", "kv"), num_heads=2, unidirectional=1),
+    case("Attention", X, *PROJECTION, num_heads=2, do_rotary=0, rotary_embedding_dim=0),
+    case("QAttention", levels(2, 3, 8), levels(8, 24), noise(24), SCALE, SCALE / 9, MASK, ZERO, ZERO, num_heads=2),
+    case(
+        "QAttention",
+        *(levels(2, 3, 8), levels(8, 24, dtype="int8") - 50, noise(24), SCALE, noise(24) / 99, None, ZERO),
+        *(np.zeros(24, "int8"), noise(2, 2, 2, 5, 4)),
+        outputs=("y", "kv"),
+        num_heads=2,
+        unidirectional=1,
+    ),
+    case(
+        "QEmbedLayerNormalization",
+        *(IDS, IDS % 2, levels(5, 8), levels(4, 8), levels(2, 8), levels(8), levels(8)[::-1], MASK),
+        *(SCALE * n for n in range(1, 6)),
+        *(ZERO + n for n in range(5)),
+        outputs=("y", "lengths"),
+    ),
+    case(
+        "DynamicQuantizeLSTM",
+        *(X, levels(2, 8, 16, dtype="int8") - 50, levels(2, 4, 16, dtype="int8") - 50, noise(2, 32), None),
+        *(noise(2, 3, 4), noise(2, 3, 4, seed=1), noise(2, 12)),
+        *(abs(noise(2, 16)) / 99, np.zeros((2, 16), "int8"), np.float32([0.01, 0.02]), np.int8([3, -2])),
+        outputs=("y", "hidden", "memory"),
+        hidden_size=4,
+        direction="bidirectional",
+    ),
     case("MultiHeadAttention", X, KEYS, VALUES, noise(24), np.int32([5, 2]), num_heads=4),
     case("MultiHeadAttention", X, noise(2, 2, 5, 4), noise(2, 2, 5, 4, seed=1), noise(24), num_heads=2),
     case(
@@ -84,6 +110,11 @@ QUANTISED_CASES = [
     case("QLinearAveragePool", *QUANTISED, SCALE, ZERO, kernel_shape=[3, 3], pads=[1, 1, 1, 1]),
     case("QLinearGlobalAveragePool", *QUANTISED, SCALE / 5, ZERO, channels_last=1),
     case("QLinearSoftmax", *QUANTISED, np.float32(1 / 256), np.uint8(0), axis=1, opset=13),
+    case("QLinearWhere", X > 0, levels(3, 8), SCALE, ZERO, levels(8), SCALE * 2, ZERO, SCALE * 3, ZERO + 5),
+    case(
+        "QLinearConv", *QUANTISED, levels(5, 6, 2, 2), SCALE, ZERO, SCALE * 9, ZERO, channels_last=1, pads=[1, 0, 0, 1]
+    ),
+    case("NhwcMaxPool", QUANTISED[0], kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1),
     case("QLinearConcat", np.asarray(SCALE * 2), ZERO, *QUANTISED, QUANTISED[0], SCALE * 3, ZERO, axis=1),
     case("QGemm", levels(2, 8), SCALE, ZERO, levels(8, 4), SCALE, ZERO, None, SCALE * 2, ZERO, alpha=0.5),
 ]
@@ -141,3 +172,42 @@ def test_gather_block_quantized(dtype, bits, gather_axis, quantize_axis, has_zer
     node = helper.make_node("GatherBlockQuantized", names, ["y"], domain="com.microsoft", **attributes)
     ids = np.int64([[0, 4, -1], [-5, 99, 2]])
     check_with_onnxruntime(model_of_nodes([node], {"ids": (ids, ["n", 3])}, constants), [ids])
+
+
+def result_of(param):
+    model, x = param.values
+    return list(opsetc.interpret(model, [x]).values())
+
+
+def test_ops_that_onnx_runtime_has_only_for_gpus_match_pytorch():
+    import torch
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    functions, tensor = torch.nn.functional, torch.from_numpy
+    image, kernel, skip = noise(2, 5, 4, 8), noise(6, 3, 2, 8), noise(2, 8, seed=3)
+    want = functions.conv2d(*(tensor(x).movedim(3, 1) for x in (image, kernel)), stride=(2, 1)).movedim(1, 3)
+    assert_close(result_of(case("NhwcConv", image, kernel, strides=[2, 1])), [want.numpy()])
+
+    total = image + skip[:, None, None] + ROW
+    want = functions.group_norm(tensor(total).movedim(3, 1), 2, tensor(ROW), tensor(OTHER_ROW))
+    got = result_of(case("SkipGroupNorm", image, ROW, OTHER_ROW, skip, ROW, outputs="ys", groups=2, activation=1))
+    assert_close(got, [functions.silu(want).movedim(1, 3).numpy(), total])
+    planar = case("GroupNorm", np.moveaxis(total, 3, 1), ROW, OTHER_ROW, groups=2, activation=0, channels_last=0)
+    assert_close(result_of(planar), [want.numpy()])
+
+    want = functions.gelu(tensor(X @ PROJECTION[0] + PROJECTION[1]), approximate="tanh")
+    assert_close(result_of(case("GemmFastGelu", X, *PROJECTION)), [want.numpy()])
+
+    packed = noise(2, 3, 2, 3, 4)
+    want = functions.scaled_dot_product_attention(*tensor(packed).permute(3, 0, 2, 1, 4)).transpose(1, 2).flatten(2)
+    for inputs in ([packed], [packed[:, :, :, 0].reshape(2, 3, 8), packed[:, :, :, 1:]]):
+        assert_close(result_of(case("MultiHeadAttention", *inputs, num_heads=2)), [want.numpy()])
+
+    table, lengths = noise(3, 32), [np.array(200)] * 2
+    for is_two_sided in (0, 1):
+        buckets = T5Attention._relative_position_bucket(torch.arange(200) - torch.arange(200)[:, None], is_two_sided)
+        bias = case(
+            "RelativePositionBias", table.reshape(32, 3), *lengths, max_distance=128, is_bidirectional=is_two_sided
+        )
+        bias.values[0].graph.input[0].type.tensor_type.shape.dim[0].dim_value = 32
+        assert_close(result_of(bias), [table[None, :, buckets.numpy()]])

@@ -15,6 +15,7 @@ from opsetc.relay_ops.core.kv_cache import WriteCache
 from opsetc.relay_ops.core.movement import Concat, Expand, Take, order_of
 from opsetc.relay_ops.core.normalization import Standardize
 from opsetc.relay_ops.core.softmax import Softmax
+from opsetc.relay_ops.core.trees import WalkTrees
 from opsetc.relay_ops.core.windows import windows_of
 from opsetc.schedules.operand_views import fewest_axes
 from opsetc.schedules.strided_views import is_widening
@@ -172,4 +173,5 @@ CONCAT = Pattern(("concat",), inlines_producers=True, is_injective=True)
 APPEND = Pattern(("append",), inlines_producers=True, is_injective=True)
 PAD = Pattern(("pad",), inlines_producers=True, is_injective=True)
 INJECTIVE = Pattern(("injective", "elementwise"), inlines_producers=True, is_inlinable=True, is_injective=True)
+TREES = Pattern(("program",), lambda node: isinstance(node.op, WalkTrees))
 PROGRAM = Pattern(("program",))

@@ -132,7 +132,8 @@ def _kernel(kernel: Mapping[str, Any]) -> str:
 
 
 def _ports(inputs: Iterable[TensorInfo], outputs: Iterable[TensorInfo]) -> list[str]:
-    return [*(f"input   {info}" for info in inputs), *(f"output  {info}" for info in outputs)]
+    labelled = (f"{info}, labels {list(info.labels)}" if info.labels else info for info in outputs)
+    return [*(f"input   {info}" for info in inputs), *(f"output  {text}" for text in labelled)]
 
 
 def _tally(title: str, names: Iterable[str]) -> str:

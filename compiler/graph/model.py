@@ -13,6 +13,7 @@ from opsetc.dtypes import numpy_type
 from opsetc.errors import ModelError, located
 from opsetc.files import StrPath
 from opsetc.graph import dims
+from opsetc.graph.labels import labels_of
 from opsetc.graph.nodes import Assert, Node, Value, ancestors, parameter
 from opsetc.graph.subgraph import Graph
 from opsetc.runtime.signature import TensorInfo, by_name
@@ -176,7 +177,7 @@ def tensor_info(name: str, value: Value, aliases: Iterable[str] = ()) -> TensorI
     def label(dim: dims.Dim) -> int | str | None:
         return dim if isinstance(dim, int) else atom.name or None if (atom := dims.as_atom(dim)) else None
 
-    return TensorInfo(name, tuple(map(label, value.shape)), numpy_type(value.dtype), tuple(aliases))
+    return TensorInfo(name, tuple(map(label, value.shape)), numpy_type(value.dtype), tuple(aliases), labels_of(value))
 
 
 def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:

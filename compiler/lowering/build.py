@@ -10,6 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
@@ -67,9 +68,9 @@ class Build:
             self._inputs = list(
                 map(tensor_info, model.input_names, graph.parameters, (x.aliases for x in model.inputs))
             )
-            self._outputs = list(
-                map(tensor_info, model.output_names, graph.results, (x.aliases for x in model.outputs))
-            )
+            self._outputs = [
+                replace(x, shape=tensor_info(x.name, y).shape) for x, y in zip(model.outputs, graph.results)
+            ]
             self._output_sizes = _output_sizes(graph)
             program = Program(graph, model.input_names, variant, weights, self._folder, label)
             # Each object has weak copies of TVM's helpers, and the linker keeps the first: they must run on any CPU.

@@ -23,6 +23,8 @@ class TensorInfo:
     shape: tuple[int | str | None, ...]  # a dynamic size is its name, or None if it has none
     dtype: np.dtype[Any]
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the tensor's other names in its model
+    # What integers are indices of; for floats, those of the last axis.
+    labels: tuple[str | int, ...] | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_static(self) -> bool:
@@ -37,11 +39,12 @@ class TensorInfo:
 
     def to_json(self) -> dict[str, Any]:
         entry = {"name": self.name, "shape": self.shape, "dtype": self.dtype.name}
-        return entry | {"aliases": self.aliases} if self.aliases else entry
+        return entry | {key: list(x) for key, x in (("aliases", self.aliases), ("labels", self.labels)) if x}
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> TensorInfo:
-        return cls(entry["name"], tuple(entry["shape"]), numpy_type(entry["dtype"]), tuple(entry.get("aliases", ())))
+        aliases, labels = (tuple(entry.get(key, ())) for key in ("aliases", "labels"))
+        return cls(entry["name"], tuple(entry["shape"]), numpy_type(entry["dtype"]), aliases, labels or None)
 
     def accept(self, given: Any, role: str = "input") -> Array:
         """`given` as an array, if it has this type and shape."""

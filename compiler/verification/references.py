@@ -28,7 +28,7 @@ from opsetc.relay_ops.core.state import (
     StoreState,
 )
 from opsetc.relay_ops.mixed_precision import keep_f32_between_nodes
-from opsetc.runtime.signature import Feeds
+from opsetc.runtime.signature import Feeds, TensorInfo
 
 Runs: TypeAlias = Sequence[Mapping[str, Array]]  # tensors by name, for each of some consecutive runs
 Disturbance: TypeAlias = Callable[[Array, Sequence[Array]], Array]  # changes a result, given what it was made from
@@ -123,6 +123,9 @@ class OnnxRuntime(Interpreter):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
+        options.intra_op_num_threads = (
+            1  # with more, the sums of trees and the ranges of quantised LSTMs depend on them
+        )
         if isinstance(self._source, onnx.ModelProto):
             proto = onnx.ModelProto.FromString(self._source.SerializeToString())
         else:
@@ -136,6 +139,14 @@ class OnnxRuntime(Interpreter):
             arrays = dict(zip(names, session.run(list(names), dict(zip(self.model.input_names, self.arrays)))))
         except Exception as error:  # its exceptions share no other base
             raise Error(f"ONNX Runtime cannot run the model: {' '.join(str(error).split())}") from None
-        # It gives an output of 8-bit floats as its bits.
-        types = {info.name: info.dtype for info in self.model.with_outputs(names).outputs}
-        return [{name: x.view(types[name]) if types[name].name in OPAQUE else x for name, x in arrays.items()}]
+        return [{info.name: _as_read(arrays[info.name], info) for info in self.model.with_outputs(names).outputs}]
+
+
+def _as_read(given: Any, info: TensorInfo) -> Array:
+    """ONNX Runtime gives maps and strings where opsetc has labelled tensors, and 8-bit floats as their bits."""
+    if not info.labels:
+        return np.asarray(given).view(info.dtype) if info.dtype.name in OPAQUE else np.asarray(given)
+    if isinstance(given, list):
+        return np.array([[row[x] for x in info.labels] for row in given], info.dtype).reshape(-1, len(info.labels))
+    numbers = {label: i for i, label in enumerate(info.labels)}
+    return np.array([numbers.get(text, -1) for text in given.flat], info.dtype).reshape(given.shape)

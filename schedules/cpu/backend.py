@@ -22,6 +22,7 @@ from opsetc.schedules.cpu import (
     separable_pooling,
     sliding,
     transposition,
+    trees,
 )
 from opsetc.schedules.cpu.instructions import CpuDialect
 from opsetc.schedules.cpu.line_buffering import chain_of
@@ -52,6 +53,7 @@ class CpuBackend(Backend):
         Template(patterns.APPEND, injective.append),
         Template(patterns.PAD, injective.pad),
         Template(patterns.INJECTIVE, injective.injective),
+        Template(patterns.TREES, trees.trees),
         Template(patterns.PROGRAM, Site.write_program),
     )
     algorithms = (*products.ALGORITHMS, sliding.Sliding, rounded_matmul.ByteBlocks)

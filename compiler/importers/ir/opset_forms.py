@@ -18,7 +18,7 @@ from opsetc.graph import Dim, Node, Operation, Value, constant, dims, vector
 from opsetc.graph.dims import Atom
 from opsetc.graph.nodes import Dims
 from opsetc.relay_ops.activations import Clamp, Silu, Swish
-from opsetc.relay_ops.core.arithmetic import Maximum, Minimum, Round, equal, where
+from opsetc.relay_ops.core.arithmetic import Maximum, Minimum, NotEqual, Round, equal, where
 from opsetc.relay_ops.core.control_flow import Branch, Repeat
 from opsetc.relay_ops.core.conversion import Cast, Convert, Decode, Encode, cast
 from opsetc.relay_ops.core.convolution import Conv
@@ -35,6 +35,7 @@ from opsetc.relay_ops.core.movement import (
     concat,
     full,
     pad,
+    take,
 )
 from opsetc.relay_ops.core.normalization import Standardize
 from opsetc.relay_ops.core.pooling import Pool
@@ -44,15 +45,16 @@ from opsetc.relay_ops.core.rounded_matmul import RoundBlocks
 from opsetc.relay_ops.core.scans import CumSum, Scan
 from opsetc.relay_ops.core.shapes import View, reshape, squeeze, static_ints, unsqueeze
 from opsetc.relay_ops.core.state import Assign, ReadState, ReadValue, StoreState
+from opsetc.relay_ops.core.trees import IDENTITIES, Forest, WalkTrees
 from opsetc.relay_ops.core.windows import Window, channels_first, channels_last
 from opsetc.relay_ops.declaration import INTERNAL, Op, find_op
 from opsetc.relay_ops.opset.convolution.dense import Convolution, GroupConvolution
 from opsetc.relay_ops.opset.infrastructure import BodyInput, BodyOutput, If, Loop, Slicing
 from opsetc.relay_ops.opset.matrix.matmul import MatMul
-from opsetc.relay_ops.opset.movement.gathering import ReversePrefixes, ReverseSequence
+from opsetc.relay_ops.opset.movement.gathering import GatherElements, ReversePrefixes, ReverseSequence
 from opsetc.relay_ops.opset.movement.nonzero import NonZero, TruePositions
 from opsetc.relay_ops.opset.movement.padding import Pad
-from opsetc.relay_ops.opset.movement.scattering import Scatter
+from opsetc.relay_ops.opset.movement.scattering import Scatter, ScatterElementsUpdate
 from opsetc.relay_ops.opset.movement.slicing import Gather, Slice
 from opsetc.relay_ops.opset.normalization import MVN
 from opsetc.relay_ops.opset.reductions import ReduceMax, ReduceMin
@@ -247,6 +249,29 @@ def _pool(op: Pool, x: Value, pads: Value) -> Value | None:
         return channels_last(_versioned("MaxPool", opset, kernel=op.kernel, **attributes)(x))
     mean = _versioned("AvgPool", opset, kernel=op.kernel, exclude_pad=False, **attributes)(x)
     return channels_last(mean * math.prod(op.kernel))
+
+
+@_form(WalkTrees)
+def _trees(op: WalkTrees, x: Value, *tables: Value) -> Value:
+    """Every row takes one step at a time in every tree. At a leaf the lookups give zeros, which are not used."""
+    forest, rows = Forest(*tables), x.shape[0]
+    nodes, branches = broadcast_to(forest.roots, [rows, forest.roots.size]), forest.features.size
+    for _ in range(forest.depths.array().max()):
+        feature = take(forest.features, nodes)
+        value = GatherElements(1)(x, take(forest.columns, feature))
+        is_high = where(
+            NotEqual()(value, value), take(forest.nan_is_high, feature), ~(value <= take(forest.thresholds, nodes))
+        )
+        nodes = where(
+            nodes < branches, take(reshape(forest.successors, [-1]), nodes * 2 + cast(is_high, "int64")), nodes
+        )
+    weights = take(forest.weights, nodes - branches)
+    if forest.targets is None:
+        return reduce(op.aggregate, weights, [1])
+    entries = (reshape(y, [rows, dims.product(y.shape[1:])]) for y in (take(forest.targets, nodes - branches), weights))
+    return ScatterElementsUpdate(op.aggregate)(
+        full([rows, op.target_count], IDENTITIES[op.aggregate], x.dtype), *entries, 1
+    )
 
 
 @_form(Branch)

@@ -1,19 +1,24 @@
-"""The feature extractors of classical machine learning, for numbers only."""
+"""The feature extractors of classical machine learning, for numbers and for the labels of classes."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from opsetc.dtypes import FLOATS, Array
 from opsetc.graph import Value, constant, dims, require
+from opsetc.graph.labels import Labelled
+from opsetc.importers.onnx.labels import class_labels, label_at, strings_of
 from opsetc.importers.onnx.node import OnnxNode, converts
+from opsetc.importers.onnx.tensors import strings_in
 from opsetc.relay_ops.core.arithmetic import NotEqual, at_most, equal, where
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.indices import checked_positions
 from opsetc.relay_ops.core.movement import full, narrow, take
 from opsetc.relay_ops.core.shapes import reshape, unsqueeze
+from opsetc.relay_ops.declaration import require_shape
 from opsetc.relay_ops.opset.binning import SearchSorted
 from opsetc.relay_ops.opset.movement.scattering import ScatterElementsUpdate
 
@@ -38,8 +43,15 @@ def _listed(node: OnnxNode, prefix: str) -> Array:
         return np.array(node.floats_attr(f"{prefix}_floats"), "float32")
     if node.has(f"{prefix}_int64s"):
         return np.array(node.ints_attr(f"{prefix}_int64s"), "int64")
-    require(node.has(f"{prefix}_tensor"), f"the {prefix} must be numbers; strings are not supported")
-    return node.tensor_attr(f"{prefix}_tensor").ravel()
+    if node.has(f"{prefix}_strings"):
+        return np.array(node.strs_attr(f"{prefix}_strings"), object)
+    return _tensor(node, f"{prefix}_tensor")
+
+
+def _tensor(node: OnnxNode, name: str) -> Array:
+    if node.has(name) and node.attributes[name].t.data_type == TensorProto.STRING:
+        return strings_in(node.attributes[name].t).ravel()
+    return node.tensor_attr(name).ravel()
 
 
 def _look_up(keys: Array, values: Array, x: Value, default: Any) -> Value:
@@ -51,14 +63,46 @@ def _look_up(keys: Array, values: Array, x: Value, default: Any) -> Value:
     return where(NotEqual()(x, x), results[-1], found) if np.isnan(distinct).any() else found
 
 
+def _mapped(keys: Array, values: Array, x: Value, default: Any) -> Value:
+    """`_look_up`, where the keys or the values may be strings."""
+    require(keys.size == values.size > 0, "needs one value for each key")
+    labels = strings_of(x)
+    require((keys.dtype == object) == bool(labels), f"its keys do not have the type of its input {x}")
+    if values.dtype == object:
+        return label_at(_mapped(keys, np.arange(values.size), x, values.size), [*values, default])
+    if labels:
+        table = dict(zip(keys, values))
+        return take(constant(np.array([table.get(label, default) for label in labels], values.dtype)), x)
+    return _look_up(keys, values, x, default)
+
+
 @converts("LabelEncoder", since=2, domain=DOMAIN)
 def label_encoder(node: OnnxNode, x: Value) -> Value:
     keys, values = _listed(node, "keys"), _listed(node, "values")
-    require(keys.size == values.size > 0, "needs one value for each key")
-    default = node.float_attr("default_float") if values.dtype.kind == "f" else node.int_attr("default_int64")
-    fallback = np.ravel(node.tensor_attr("default_tensor", default)).astype(values.dtype)
-    require(fallback.size == 1, "the default must be one number")
-    return _look_up(keys, values, x, fallback[0])
+    default: Any = node.float_attr("default_float") if values.dtype.kind == "f" else node.int_attr("default_int64")
+    default = node.str_attr("default_string") if values.dtype == object else default
+    fallback = (_tensor(node, "default_tensor") if node.has("default_tensor") else np.ravel(default)).astype(
+        values.dtype
+    )
+    require(fallback.size == 1, "the default must be one value")
+    return _mapped(keys, values, x, fallback[0])
+
+
+@converts("CategoryMapper", "LabelEncoder", domain=DOMAIN)
+def category_mapper(node: OnnxNode, x: Value) -> Value:
+    """The first LabelEncoder is the same, with the strings numbered from 0."""
+    strings = np.array(node.strs_attr("cats_strings" if node.has("cats_strings") else "classes_strings"), object)
+    numbers = np.array(node.ints_attr("cats_int64s", range(len(strings))), "int64")
+    if strings_of(x):
+        return _mapped(strings, numbers, x, node.int_attr("default_int64"))
+    return _mapped(numbers, strings, x, node.str_attr("default_string"))
+
+
+@converts("ZipMap", domain=DOMAIN)
+def zip_map(node: OnnxNode, x: Value) -> Value:
+    rows, labels = cast(x if x.rank != 1 else unsqueeze(x, 0), "float32"), class_labels(node)
+    require_shape(rows, [None, len(labels)], "the scores")
+    return Labelled(tuple(labels))(rows)
 
 
 def _pooled_grams(node: OnnxNode) -> list[tuple[int, ...]]:

@@ -16,6 +16,7 @@ from opsetc.graph import Value, require
 from opsetc.graph.tracing import budget
 from opsetc.importers.onnx.custom import custom_converter
 from opsetc.importers.onnx.functions import call_function, call_schema_body, function_key, has_body
+from opsetc.importers.onnx.labels import strings_of, with_strings
 from opsetc.importers.onnx.node import REGISTERED, Converter, OnnxNode, find_schema, plain_domain
 from opsetc.importers.onnx.ordering import node_label
 from opsetc.importers.onnx.scope import Scope
@@ -73,7 +74,8 @@ def convert_node(scope: Scope, proto: NodeProto, inputs: list[Any]) -> list[Any]
         inputs.pop()
     check_against_schema(node, inputs)
     try:
-        result = converter(node, *_fitted_to(converter, inputs, is_checked=bool(node.schema)))
+        fitted = _fitted_to(converter, inputs, is_checked=bool(node.schema))
+        result = with_strings(converter, node, *fitted) if any(map(strings_of, inputs)) else converter(node, *fitted)
     except _MISFITS as error:
         raise ModelError(f"its inputs {inputs} and attributes do not fit together ({error})") from error
     if node.domain and not node.schema and not isinstance(converter, partial):

@@ -7,18 +7,14 @@ import math
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, require
 from opsetc.importers.onnx.classical_ml import DOMAIN
+from opsetc.importers.onnx.labels import class_labels, label_at
 from opsetc.importers.onnx.node import OnnxNode, converts
+from opsetc.importers.onnx.scores import as_pair, best_class, samples, transform_of, transformed
 from opsetc.relay_ops.core.arithmetic import Abs, IsNaN, equal, where
 from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.core.movement import concat, pad, take
+from opsetc.relay_ops.core.movement import concat, pad
 from opsetc.relay_ops.core.reductions import l2_norm, reduce, require_all
-from opsetc.relay_ops.core.shapes import reshape, unsqueeze
-
-
-def _samples(x: Value) -> Value:
-    """One row of f32 features for each sample. A list is one sample."""
-    require(x.rank in (1, 2), f"the features must have 1 or 2 axes, but are {x}")
-    return cast(x if x.rank == 2 else unsqueeze(x, 0), "float32")
+from opsetc.relay_ops.core.shapes import reshape, squeeze, unsqueeze
 
 
 @converts("Scaler", domain=DOMAIN)
@@ -29,7 +25,7 @@ def scaler(node: OnnxNode, x: Value) -> Value:
 
 @converts("Normalizer", domain=DOMAIN)
 def normalizer(node: OnnxNode, x: Value) -> Value:
-    rows = _samples(x)
+    rows = samples(x)
     match node.choice_attr("norm", "MAX", "L1", "L2"):
         case "MAX":
             norm = reduce("max", rows, [1], keep_dims=True)
@@ -61,32 +57,28 @@ def one_hot_encoder(node: OnnxNode, x: Value) -> Value:
 def feature_vectorizer(node: OnnxNode, *inputs: Value) -> Value:
     widths = node.ints_attr("inputdimensions")
     require(len(widths) == len(inputs), f"has {len(inputs)} inputs, but {len(widths)} input dimensions")
-    return concat([pad(x, [0, 0], [0, width - x.shape[1]]) for x, width in zip(map(_samples, inputs), widths)], 1)
+    return concat([pad(x, [0, 0], [0, width - x.shape[1]]) for x, width in zip(map(samples, inputs), widths)], 1)
 
 
 def _scores(node: OnnxNode, x: Value, count: int) -> Value:
     weights = reshape(constant(node.floats_attr("coefficients"), "float32"), [count, -1])
     intercepts = constant(node.floats_attr("intercepts", [0.0]), "float32")
-    return node.standard("Gemm", _samples(x), weights, intercepts, transB=1)
-
-
-def _transformed(node: OnnxNode, scores: Value) -> Value:
-    ops = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}
-    return node.standard(ops[node.choice_attr("post_transform", *ops)], scores)
+    return node.standard("Gemm", samples(x), weights, intercepts, transB=1)
 
 
 @converts("LinearRegressor", domain=DOMAIN)
 def linear_regressor(node: OnnxNode, x: Value) -> Value:
-    targets = node.int_attr("targets")
-    if targets == 1 and (transform := node.str_attr("post_transform")) != "NONE":
+    targets, transform = node.int_attr("targets"), transform_of(node)
+    if targets == 1 and transform not in ("NONE", "PROBIT"):
         raise ModelError(f"{transform} is not supported for one target")
-    return _transformed(node, _scores(node, x, targets))
+    return transformed(_scores(node, x, targets), transform)
 
 
 @converts("LinearClassifier", domain=DOMAIN)
 def linear_classifier(node: OnnxNode, x: Value) -> list[Value]:
-    require(node.has("classlabels_ints"), "the labels must be numbers; strings are not supported")
-    labels = node.ints_attr("classlabels_ints")
-    require(len(node.floats_attr("intercepts")) == len(labels) > 1, "needs one row of coefficients for each class")
-    scores = _scores(node, x, len(labels))
-    return [take(constant(labels), node.standard("ArgMax", scores, axis=1, keepdims=0)), _transformed(node, scores)]
+    labels, count, transform = class_labels(node), len(node.floats_attr("intercepts")), transform_of(node)
+    require(count == len(labels) > 1 or (count, len(labels)) == (1, 2), "needs one row of coefficients for each class")
+    scores = _scores(node, x, count)
+    if count == 1:
+        return [label_at(cast(squeeze(scores, 1) > 0, "int64"), labels), as_pair(scores, True, transform)]
+    return [label_at(best_class(scores), labels), transformed(scores, transform)]

@@ -24,6 +24,7 @@ from opsetc import limits
 from opsetc.dtypes import Array
 from opsetc.errors import ModelError
 from opsetc.graph import Value
+from opsetc.graph.labels import labels_of
 from opsetc.importers.onnx.ordering import stored_names
 from opsetc.importers.onnx.scope import Scope
 from opsetc.importers.onnx.tensors import dtype_of
@@ -94,7 +95,10 @@ class OnnxNode:
         if len(inputs) != len(arguments):
             raise ModelError(f"its {name} must take {len(arguments)} inputs, but takes {len(inputs)}")
         limits.check_depth(self.scope.depth + 1)
-        return replace(self.scope, depth=self.scope.depth + 1).run_graph(graph, dict(zip(inputs, arguments)))
+        results = replace(self.scope, depth=self.scope.depth + 1).run_graph(graph, dict(zip(inputs, arguments)))
+        if any(isinstance(y, Value) and labels_of(y) for y in results):
+            raise ModelError(f"its {name} gives a map or the element type STRING, which is not supported there")
+        return results
 
     def has(self, name: str) -> bool:
         """Whether the node itself gives this attribute."""

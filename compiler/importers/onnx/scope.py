@@ -42,7 +42,7 @@ class Scope:
 
     def enter(self, graph: GraphProto, arguments: Mapping[str, Any]) -> Scope:
         """The scope of `graph`, which sees its `arguments` and every name of this scope."""
-        own: dict[str, Any] = {x.name: cache(partial(_load, self.tensors.dense, x)) for x in graph.initializer}
+        own: dict[str, Any] = {x.name: cache(partial(self.tensors.value, x)) for x in graph.initializer}
         own |= {x.values.name: cache(partial(_load, self.tensors.sparse, x)) for x in graph.sparse_initializer}
         ranks = declared_ranks([*graph.value_info, *graph.output])
         return replace(

@@ -9,10 +9,11 @@ import numpy as np
 from opsetc.dtypes import HALF_FLOATS
 from opsetc.errors import ModelError
 from opsetc.graph import Dim, Value, constant, dims, require, vector
-from opsetc.graph.nodes import ancestors
+from opsetc.graph.nodes import ancestors, objects
 from opsetc.graph.subgraph import assume_that, keep_checks
 from opsetc.graph.tracing import named
 from opsetc.importers.onnx.node import OnnxNode, converts
+from opsetc.importers.onnx.tensors import string_constant
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.elementwise import broadcast_shape
 from opsetc.relay_ops.core.movement import broadcast_to, pad
@@ -26,7 +27,7 @@ from opsetc.relay_ops.opset.shapes import Reshape
 def constant_node(node: OnnxNode) -> Value:
     match list(node.attributes):
         case ["value"]:
-            return constant(node.tensor_attr("value"))
+            return node.scope.tensors.value(node.attributes["value"].t)
         case ["sparse_value"]:
             return constant(node.scope.tensors.sparse(node.attributes["sparse_value"].sparse_tensor))
         case ["value_float"]:
@@ -37,8 +38,10 @@ def constant_node(node: OnnxNode) -> Value:
             return constant(node.int_attr("value_int"), "int64")
         case ["value_ints"]:
             return constant(node.ints_attr("value_ints"), "int64")
-        case ["value_string" | "value_strings"]:
-            raise ModelError("the element type STRING is not supported")
+        case ["value_string"]:
+            return string_constant(objects(node.str_attr("value_string")))
+        case ["value_strings"]:
+            return string_constant(objects(node.strs_attr("value_strings")))
     raise ModelError(f"needs exactly one value, but has the attributes {list(node.attributes)}")
 
 

@@ -12,7 +12,8 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from opsetc.dtypes import TABLE, Array, numpy_type
 from opsetc.errors import ModelError, file_errors, located
-from opsetc.graph import TensorType, require
+from opsetc.graph import TensorType, Value, constant, require
+from opsetc.graph.labels import Labelled
 from opsetc.graph.tracing import budget
 from opsetc.importers.external_data import data_file
 
@@ -25,12 +26,29 @@ def dtype_of(code: int) -> str:
     return dtype
 
 
+def strings_in(tensor: TensorProto) -> Array:
+    strings = np.array([text.decode(errors="replace") for text in tensor.string_data], object)
+    shape = TensorType(tensor.dims, "int64").shape
+    require(0 < strings.size == math.prod(shape), f"a tensor of the shape {list(shape)} has {strings.size} strings")
+    return strings.reshape(tensor.dims)
+
+
+def string_constant(strings: Array) -> Value:
+    """As indices into its distinct strings."""
+    numbers = {text: i for i, text in enumerate(dict.fromkeys(strings.flat))}
+    return Labelled(tuple(numbers))(np.array([numbers[x] for x in strings.flat], "int64").reshape(strings.shape))
+
+
 @dataclass(frozen=True)
 class TensorReader:
     model: Path | None  # external data may lie in its folder
     files_read: set[Path] = field(default_factory=set)  # not behind their links, which may come to lead elsewhere
     _ranges: dict[tuple[Path, int, int], Array] = field(default_factory=dict)
     _bytes_read: Counter[Path] = field(default_factory=Counter)
+
+    def value(self, tensor: TensorProto) -> Value:
+        is_text = tensor.data_type == TensorProto.STRING
+        return string_constant(strings_in(tensor)) if is_text else constant(self.dense(tensor))
 
     def dense(self, tensor: TensorProto) -> Array:
         with located(f"tensor {tensor.name!r}" if tensor.name else None):

@@ -7,6 +7,7 @@ from support import ONNX_CASES, SHARED, check_case, needs_shared
 MENDED = [
     pytest.param(SHARED / f"cases/failing/{name}.onnx", marks=needs_shared)
     for name in (
+        "tree_classifier",
         "angle_of_zero",
         "conv_hot_pixel",
         "conv_mask_holes",

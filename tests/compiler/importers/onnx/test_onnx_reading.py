@@ -84,7 +84,7 @@ def test_nodes_may_come_in_any_order():
         ("y = Flatten<axis = 1.0>(x)", "'axis' must have the type int"),
         ("y = Flatten<axis = 3>(x)", r"axis 3 is out of range for f32\[3\]"),
         ("y, extra = Relu(x)", "output 'extra'"),
-        ('y = Constant<value_string = "a">()', "STRING is not supported"),
+        ('s = Constant<value_string = "a">() y = Neg(s)', "STRING is not supported"),
         ("y = com.microsoft.Gelu<approximate = 1>(x)", "'approximate'.* not supported"),
     ],
 )

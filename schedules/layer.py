@@ -45,6 +45,7 @@ class Layer:
     has_whole_weights: bool = False  # some output may be counting, so its sums must be exact
     weight_format: WeightFormat | None = None  # if float weights can stay smaller than f32
     suits_16_bits: bool = False  # `fast` is allowed, and these weights meet its bound as blocks of i16
+    suits_pairs: bool = False  # the CPU gains by paired products, and these weights keep their accuracy in them
 
     @cached_property
     def key(self) -> str:
@@ -218,7 +219,7 @@ class Product:
         is_rectified = is_pointwise and _is_rectified(x) and (bool(format) or self.ask(_is_finite))
         stays_in_codes = isinstance(format, Codes) and not self.site.options.gpu
         may_be_inexact = not is_pointwise or (self.site.options.precision == "fast" and not stays_in_codes)
-        is_whole = may_be_inexact and self.ask(_has_whole_output)
+        is_whole = may_be_inexact and self.ask(has_whole_output)
         format = format or (UNPACKED if isinstance(op, BatchMatMul) and op.shares_weights else None)
         return replace(layer, is_rectified=is_rectified, has_whole_weights=is_whole, weight_format=format)
 
@@ -241,7 +242,7 @@ def _is_finite(weights: Array) -> bool:
     return bool(np.isfinite(weights).all())
 
 
-def _has_whole_output(weights: Array) -> bool:
+def has_whole_output(weights: Array) -> bool:
     """Whether the weights of some output are whole numbers, and not all 0."""
     first = weights[:, 0, 0]  # rules out nearly every output of a trained layer
     groups, columns = np.nonzero(first == np.rint(first))

@@ -54,6 +54,12 @@ class CpuCosts:
     copy_pixel: float = 4
     copy_channel: float = 1 / 16
 
+    # Paired products: copying and scaling a row, and scaling its results back
+    pair_row: float = 30
+    pair_run: float = 4  # of adjacent inputs
+    pair_vector: float = 4
+    pair_result: float = 1.5
+
     # Winograd; the transforms are for one vector of channels
     winograd_tile: float = 12
     winograd_l2_reads: float = 1.5  # over the time at full bandwidth, when each register tile reads its weights from L2

@@ -22,6 +22,7 @@ class Cpu:
     # For whole vectors. The defaults are those of Zen 2 to 5, Intel's cores since Skylake, and Cortex-A76.
     fma_units: int = 2
     fma_latency: int = 4
+    spare_adders: bool = False  # it has as many adders again, which a plain GEMM leaves idle
     loads_a_cycle: float = 2
     # That a tile of lane products leaves free, or LLVM spills. For a core that runs in order it loads further ahead.
     spare_registers: int = 1

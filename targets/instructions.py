@@ -1,6 +1,6 @@
 """Instructions as records. A CPU lists those that it has, and templates build their loops from the fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from opsetc.dtypes import item_size
@@ -25,6 +25,12 @@ class MicroKernel:
     spare_registers: int = 1  # that a tile must leave free, or LLVM spills
     most_left_bits: int = 64  # with wider left elements it could saturate
     cycles: float = 1  # for which it occupies a multiply-add unit
+    in_place: str | None = None  # as LLVM's inline assembly, if other forms overwrite a factor and not the sums
+    is_paired: bool = False
+
+    def paired(self) -> "MicroKernel":
+        """The same instruction in a `PairedTile`, which takes three steps with two of them and two additions."""
+        return replace(self, is_paired=True, cycles=self.cycles * 2 / 3, spare_registers=4)
 
     @property
     def word_bytes(self) -> int:

@@ -43,7 +43,7 @@ _PMADDWD = MicroKernel("pmaddwd", "int16", "int16", "int32", depth=2, accumulate
 _PMADDUBSW = MicroKernel("pmaddubsw", "uint8", "int8", "int16", depth=2, accumulates=False, most_left_bits=4)
 # (the feature, the lanes of the levels that use it, the instruction).
 _MICRO_KERNELS = (
-    ("fma", (8, 16), _FMA),
+    ("fma", (8, 16), replace(_FMA, in_place="vfmadd231ps $3, $2, $0")),
     ("sse3", (4,), replace(_FMA, name="mulps", spare_registers=2)),
     ("avx512vnni", (16,), replace(_VPDPBUSD, intrinsic="llvm.x86.avx512.vpdpbusd.512")),
     ("avx512vnni", (16,), replace(_VPDPWSSD, intrinsic="llvm.x86.avx512.vpdpwssd.512")),
@@ -97,9 +97,14 @@ LEVELS = (
 )
 
 
+def _has_spare_adders(name: str) -> bool:
+    """Intel's adders share their ports with its multiply-add units."""
+    return name.startswith("znver") and name != "znver1"
+
+
 def with_features(name: str, features: set[str]) -> Cpu:
     for level in LEVELS:
         if features.issuperset(level.features):
             extras = tuple(x for x in _EXTRAS.get(level.lanes, ()) if x in features)
-            return replace(level, name=name, features=level.features + extras)
+            return replace(level, name=name, features=level.features + extras, spare_adders=_has_spare_adders(name))
     raise Error(f"the CPU {name!r} is older than x86-64-v2, the oldest level that opsetc supports")

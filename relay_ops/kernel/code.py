@@ -170,6 +170,11 @@ class Code(Writer):
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", tensor.address(offset), int(write), 4 - level, 1)
         self._blocks[-1].append(tirx.Evaluate(call))
 
+    def import_llvm(self, source: str) -> None:
+        """Make the functions of that LLVM IR available to `call_pure_extern`, which then inlines them."""
+        nothing = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.donothing"))
+        self._blocks[-1].append(tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(source), nothing))
+
     def break_loop(self) -> None:
         self._blocks[-1].append(tirx.Evaluate(tirx.break_loop()))
 

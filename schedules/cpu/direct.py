@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -15,7 +15,7 @@ from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.choices import Algorithm
 from opsetc.schedules.cpu.block_scaling import scaled_blocks
 from opsetc.schedules.cpu.costs import in_parallel, streaming_cycles
-from opsetc.schedules.cpu.direct_kernel import DirectKernel, line_length, uses_lines
+from opsetc.schedules.cpu.direct_kernel import DirectKernel
 from opsetc.schedules.cpu.few_rows import rows_left_on_panels
 from opsetc.schedules.cpu.loops import piece_length, smaller, tile_rows
 from opsetc.schedules.cpu.operands import Operands, float_operands, integer_operands, scaled_operands
@@ -24,10 +24,10 @@ from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.long_products import LONGEST_PLAIN_DEPTH
 from opsetc.schedules.options import Options
 from opsetc.targets import Cpu
-from opsetc.targets.costs import CpuCosts
 from opsetc.targets.instructions import MicroKernel
 
 EPILOGUE_REGISTERS = 7  # with fewer left to it, an epilogue between the products makes LLVM spill sums
+MOST_WASTE = 0.2  # of a line, for the sake of tiles that keep within it
 
 
 class ProductAlgorithm(Algorithm[Layer]):
@@ -46,6 +46,11 @@ class Direct(ProductAlgorithm):
     chunks: int  # that the depth is cut into, so that a panel's part stays in cache while the block passes
     splits: int  # tasks that share the panels of one block
     overlaps: ClassVar[bool] = False
+    copies_rows: ClassVar[bool] = False  # each task first copies its block, rather than read it in place
+
+    @classmethod
+    def suits(cls, layer: Layer, options: Options) -> bool:
+        return True
 
     @classmethod
     def micro_kernel(cls, layer: Layer, options: Options) -> MicroKernel:
@@ -53,21 +58,32 @@ class Direct(ProductAlgorithm):
 
     @classmethod
     def chunk_counts(cls, layer: Layer, width: int, options: Options) -> list[int]:
+        return cls.chunks_within(layer, [options.cpu.l2_bytes / (4 * width * n) for n in (4, 16)])
+
+    @staticmethod
+    def chunks_within(layer: Layer, depths: Sequence[float]) -> list[int]:
+        """For each of `depths`, the fewest equal chunks that are no deeper."""
         channels = layer.channels[0]
         if len(layer.channels) > 1 or layer.is_integer or (layer.is_dynamic and not layer.weight_type):
             return [1]
         divisors = [n for n in range(1, channels // 16 + 1) if channels % n == 0] or [1]
-        limits = (options.cpu.l2_bytes // 4, options.cpu.l2_bytes // 16)
-        return sorted({next((n for n in divisors if 4 * layer.depth * width <= n * limit), 1) for limit in limits})
+        return sorted({next((n for n in divisors if layer.depth <= n * depth), 1) for depth in depths})
 
     @classmethod
     def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
-        cpu, line = options.cpu, line_length(layer)
-        shapes = tile_shapes(cpu, layer.rows, layer.columns, cls.micro_kernel(layer, options), cpu.row_pointers)
-        if line:
-            shapes += tile_shapes(cpu, line, layer.columns, cls.micro_kernel(layer, options))
+        if not cls.suits(layer, options):
+            return
+        cpu, micro_kernel = options.cpu, cls.micro_kernel(layer, options)
+        if cls.copies_rows:
+            shapes = tile_shapes(cpu, layer.rows, layer.columns, micro_kernel)
+        else:
+            shapes = tile_shapes(cpu, layer.rows, layer.columns, micro_kernel, cpu.row_pointers)
+            shapes += tile_shapes(cpu, line, layer.columns, micro_kernel) if (line := _line_length(layer)) else []
         for rows, width in dict.fromkeys(shapes):
-            count, panel_count = _tile_count(layer, rows, cpu), -(-layer.columns // (width * cpu.lanes))
+            count, panel_count = (
+                cls(rows, width, 1, 1, 1)._tile_count(layer, cpu),
+                -(-layer.columns // (width * cpu.lanes)),
+            )
             blocks = {-(-count // size) for size in (2, 4, 8, 16, 32, 64)}
             blocks |= {int(dims.round_up(n, options.threads)) for n in blocks if 1 < n < count}
             for n, chunks in itertools.product(sorted(blocks), cls.chunk_counts(layer, width * cpu.lanes, options)):
@@ -75,6 +91,8 @@ class Direct(ProductAlgorithm):
                     yield cls(rows, width, -(-count // n), chunks, splits)
 
     def fits(self, layer: Layer, options: Options) -> bool:
+        if not self.suits(layer, options):
+            return False
         fits_tile = tile_fits(options.cpu, self.rows, self.vectors, self.micro_kernel(layer, options))
         is_single = len(layer.channels) == 1 and not layer.is_integer and (layer.weight_type or not layer.is_dynamic)
         return (
@@ -83,22 +101,35 @@ class Direct(ProductAlgorithm):
             and (self.chunks == 1 or bool(is_single and layer.channels[0] % self.chunks == 0))
         )
 
+    def uses_lines(self, layer: Layer, cpu: Cpu) -> bool:
+        """Whether tiles keep within lines. Where that wastes little, it saves working out a pointer for each row."""
+        line, rows = 0 if self.copies_rows else _line_length(layer), self.rows
+        return line >= rows and (
+            rows > cpu.row_pointers or -line % rows <= line * min(cpu.costs.pointer_steps / layer.depth, MOST_WASTE)
+        )
+
+    def _tile_count(self, layer: Layer, cpu: Cpu) -> int:
+        line = layer.sizes[-1] if self.uses_lines(layer, cpu) else layer.rows
+        return layer.rows // line * -(-line // self.rows)
+
     def cycles(self, layer: Layer, options: Options) -> float:
         cpu, costs, micro_kernel = options.cpu, options.cpu.costs, self.micro_kernel(layer, options)
-        count, all_vectors = _tile_count(layer, self.rows, cpu), -(-layer.columns // cpu.lanes)
+        count, all_vectors = self._tile_count(layer, cpu), -(-layer.columns // cpu.lanes)
         panel_count, blocks = -(-all_vectors // self.vectors), -(-count // self.tiles)
         steps = self.steps(layer, options)
         overhead = self.chunks * (self.rows * all_vectors + costs.tile * panel_count)
-        if not uses_lines(layer, self.rows, cpu):
+        if not (self.copies_rows or self.uses_lines(layer, cpu)):
             pointer = costs.row_pointer_axis * len(layer.axes) + costs.padding_test * layer.taps * layer.is_padded
             overhead += panel_count * self.chunks * self.rows * pointer
         products = steps * row_cycles(cpu, self.rows, self.vectors, all_vectors, micro_kernel)
         compute = count * (
-            products * (1 - self._skipped_share(layer)) + overhead + self.extra_cycles(layer, all_vectors, costs)
+            products * (1 - self._skipped_share(layer)) + overhead + self.extra_cycles(layer, all_vectors, options)
         )
 
         block_rows = min(self.tiles * self.rows, layer.rows)
         left = layer.input_bytes / 4 * item_size(micro_kernel.left) * block_rows / layer.rows
+        if self.copies_rows:
+            left = block_rows * steps * micro_kernel.word_bytes
         column_bytes = micro_kernel.word_bytes * steps
         right, piece = column_bytes * all_vectors * cpu.lanes, column_bytes * self.vectors * cpu.lanes / self.chunks
         stays = left + 2 * piece + 4 * block_rows * self.vectors * cpu.lanes <= costs.l2_share_for_rows * cpu.l2_bytes
@@ -121,9 +152,9 @@ class Direct(ProductAlgorithm):
     def steps(self, layer: Layer, options: Options) -> float:
         return layer.depth / self.micro_kernel(layer, options).depth
 
-    def extra_cycles(self, layer: Layer, all_vectors: int, costs: CpuCosts) -> float:
+    def extra_cycles(self, layer: Layer, all_vectors: int, options: Options) -> float:
         """For each row of tiles, beyond its multiplications."""
-        return costs.requantise * self.rows * all_vectors if layer.is_integer else 0
+        return options.cpu.costs.requantise * self.rows * all_vectors if layer.is_integer else 0
 
     def operands(self, product: Product, width: int, stays_in_cache: bool) -> Operands:
         micro_kernel = self.micro_kernel(product.layer, product.site.options)
@@ -131,9 +162,12 @@ class Direct(ProductAlgorithm):
             return integer_operands(product, width, micro_kernel)
         return float_operands(product, width, micro_kernel, self.chunks, stays_in_cache)
 
+    def kernel(self, product: Product, is_in_chain: bool = False) -> DirectKernel:
+        return DirectKernel(product, self, is_in_chain=is_in_chain)
+
     def write(self, product: Product) -> None:
-        kernel, code = DirectKernel(product, self), product.site.code
-        line = product.layer.sizes[-1] if uses_lines(product.layer, self.rows, kernel.cpu) else product.rows
+        kernel, code = self.kernel(product), product.site.code
+        line = product.layer.sizes[-1] if kernel.is_linear else product.rows
         per_line = dims.ceildiv(line, self.rows)
         count = dims.product([product.rows // line if line != product.rows else 1, per_line])
         if (rows_left := rows_left_on_panels(product, kernel.operands)) != product.rows:
@@ -172,22 +206,23 @@ class Overlapped(Direct):
     def _for_the_tile(options: Options) -> Options:
         return replace(options, cpu=replace(options.cpu, registers=options.cpu.registers - EPILOGUE_REGISTERS))
 
-    @staticmethod
-    def _suits(layer: Layer, cpu: Cpu) -> bool:
-        return layer.is_integer and not layer.is_dynamic and cpu.registers >= 32 and not cpu.multiplies_by_lane
+    @classmethod
+    def suits(cls, layer: Layer, options: Options) -> bool:
+        return layer.is_integer and not layer.is_dynamic and not options.cpu.multiplies_by_lane
 
     @classmethod
     def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
-        return super().space(layer, cls._for_the_tile(options)) if cls._suits(layer, options.cpu) else iter(())
+        return super().space(layer, cls._for_the_tile(options)) if options.cpu.registers >= 32 else iter(())
 
     def fits(self, layer: Layer, options: Options) -> bool:
-        is_deep = self._suits(layer, options.cpu) and self.rows <= self.steps(layer, options)
-        return is_deep and self.tiles > 1 and super().fits(layer, self._for_the_tile(options))
+        has_room = options.cpu.registers >= 32 and super().fits(layer, self._for_the_tile(options))
+        return has_room and self.tiles > 1 and self.rows <= self.steps(layer, options)
 
-    def extra_cycles(self, layer: Layer, all_vectors: int, costs: CpuCosts) -> float:
+    def extra_cycles(self, layer: Layer, all_vectors: int, options: Options) -> float:
+        costs = options.cpu.costs
         exposed = costs.exposed_epilogue + 1 / self.tiles  # the last tile of a block has nothing to hide behind
         tests = costs.overlap_test * layer.depth * all_vectors / self.vectors
-        return exposed * super().extra_cycles(layer, all_vectors, costs) + tests
+        return exposed * super().extra_cycles(layer, all_vectors, options) + tests
 
 
 @dataclass(frozen=True)
@@ -214,7 +249,8 @@ class Scaled(Direct):
         fits_tile = tile_fits(options.cpu, self.rows, self.vectors, micro_kernel)
         return fits_tile and self.tiles <= 1024 and self.chunks == scaled_blocks(layer.channels[0])[0]
 
-    def extra_cycles(self, layer: Layer, all_vectors: int, costs: CpuCosts) -> float:
+    def extra_cycles(self, layer: Layer, all_vectors: int, options: Options) -> float:
+        costs = options.cpu.costs
         a_byte = costs.quantise_byte + costs.quantise_block * self.chunks / sum(layer.channels)
         quantising = layer.input_bytes / layer.rows * a_byte
         return self.rows * (costs.scale_block * self.chunks * layer.taps * all_vectors + quantising)
@@ -236,25 +272,19 @@ class Matrices(Direct):
         return found
 
     @classmethod
-    def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
-        return super().space(layer, options) if cls._applies(layer, options) else iter(())
-
-    @staticmethod
-    def _applies(layer: Layer, options: Options) -> bool:
+    def suits(cls, layer: Layer, options: Options) -> bool:
         return layer.is_integer and bool(options.cpu.micro_kernel(layer.dtype, layer.weight_type, rows=2))
-
-    def fits(self, layer: Layer, options: Options) -> bool:
-        return self._applies(layer, options) and super().fits(layer, options)
 
     def steps(self, layer: Layer, options: Options) -> float:
         return layer.taps * -(-layer.channels[0] // self.micro_kernel(layer, options).depth)
 
-    def extra_cycles(self, layer: Layer, all_vectors: int, costs: CpuCosts) -> float:
+    def extra_cycles(self, layer: Layer, all_vectors: int, options: Options) -> float:
         """Putting the sums back in rows, and copying pixels that are half a word too short."""
+        costs = options.cpu.costs
         copying = (layer.channels[0] % 8 == 4) * (costs.copy_pixel + costs.copy_channel * layer.channels[0])
         return self.rows * (costs.unzip_vector * all_vectors + copying)
 
 
-def _tile_count(layer: Layer, rows: int, cpu: Cpu) -> int:
-    line = layer.sizes[-1] if uses_lines(layer, rows, cpu) else layer.rows
-    return layer.rows // line * -(-line // rows)
+def _line_length(layer: Layer) -> int:
+    """How many rows in a run lie a constant distance apart, or 0 if each needs a pointer of its own."""
+    return 0 if layer.is_padded or layer.is_dynamic else layer.sizes[-1]

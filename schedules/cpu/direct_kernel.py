@@ -14,38 +14,29 @@ import numpy as np
 from opsetc.dtypes import item_size
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.core.movement import is_inside
-from opsetc.relay_ops.kernel import Tensor, lift, maths, select, unravel
+from opsetc.relay_ops.kernel import Expr, Tensor, lift, maths, select, unravel
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.schedules.cpu.block_scaling import multiply_in_floats
 from opsetc.schedules.cpu.long_sums import LongSums
 from opsetc.schedules.cpu.loops import smaller, tile_rows, vectors
-from opsetc.schedules.cpu.register_tile import CACHE_LINE, MatrixTile, Prefetcher, RegisterTile, panels, prefetcher
-from opsetc.schedules.layer import Layer, Product
+from opsetc.schedules.cpu.register_tile import (
+    CACHE_LINE,
+    MatrixTile,
+    PairedTile,
+    Prefetcher,
+    RegisterTile,
+    panels,
+    prefetcher,
+)
+from opsetc.schedules.layer import Product
 from opsetc.schedules.long_products import may_be_long
-from opsetc.targets import Cpu
 
 if TYPE_CHECKING:
     from opsetc.schedules.cpu.direct import Direct
 
 CHEAP_EPILOGUE = 12  # up to this cost it is unrolled over the register tile; a dearer one loops over the tile's rows
-MOST_WASTE = 0.2  # of a line, for the sake of tiles that keep within it
 
 RowsOf: TypeAlias = Callable[[Int], Callable[[Int], Int]]  # (tile)(row of the tile): the row of the product
-
-
-def line_length(layer: Layer) -> int:
-    """How many rows in a run lie a constant distance apart, or 0 if each needs a pointer of its own."""
-    if layer.is_padded or layer.is_dynamic:
-        return 0
-    return layer.sizes[-1]
-
-
-def uses_lines(layer: Layer, rows: int, cpu: Cpu) -> bool:
-    """Whether tiles keep within lines. Where that wastes little, it saves working out a pointer for each row."""
-    line = line_length(layer)
-    return line >= rows and (
-        rows > cpu.row_pointers or -line % rows <= line * min(cpu.costs.pointer_steps / layer.depth, MOST_WASTE)
-    )
 
 
 class DirectKernel:
@@ -58,11 +49,12 @@ class DirectKernel:
         self.operands = operands = choice.operands(product, self.width, stays_in_cache=is_in_chain)
         self.chunks = int(operands.weights.shape[2])
         self._unrolls_epilogue = not has_scattered_rows  # such a kernel seldom runs, so it should compile quickly
-        self.is_linear = not has_scattered_rows and uses_lines(product.layer, choice.rows, self.cpu)
+        self.is_linear = not has_scattered_rows and choice.uses_lines(product.layer, self.cpu)
         dtype = "float32" if operands.is_scaled else operands.micro_kernel.sums
         self.partial = self.code.scratch([choice.tiles if self.chunks > 1 else 1, choice.rows, self.width], dtype)
         self.depth = product.layer.taps * sum(source.shape[-1] for source in product.sources(0))
-        is_long = not (product.layer.is_integer or operands.is_scaled) and may_be_long(self.depth)
+        is_one_total = not (product.layer.is_integer or operands.is_scaled or operands.micro_kernel.is_paired)
+        is_long = is_one_total and may_be_long(self.depth)
         self.totals = self.code.scratch(self.partial.shape, dtype) if is_long else None
 
     def block(self, group: Int, tiles: Int, rows_of: RowsOf, first: Int, end: Int) -> None:
@@ -88,8 +80,9 @@ class DirectKernel:
             start = code.index(first + number * length)
             tiles = code.index((length + (height - 1)) // height)
             # Small weights stay in the L1 cache, and then going along the rows keeps the stores in order.
-            step = 2 if 4 * self.product.layer.depth * self.product.layer.columns <= self.cpu.l1_bytes else tiles
-            for block in code.loop((tiles + 1) // 2 if step is not tiles else 1):
+            is_small = 4 * self.product.layer.depth * self.product.layer.columns <= self.cpu.l1_bytes
+            step = min(2, self.choice.tiles) if is_small else self.choice.tiles if self.choice.copies_rows else tiles
+            for block in code.loop((tiles + (step - 1)) // step if step is not tiles else 1):
 
                 def rows_of(tile: Int) -> Callable[[Int], Int]:
                     return tile_rows(code, block * step + tile, height, start, start + length, is_tall=True)  # noqa: B023
@@ -97,18 +90,16 @@ class DirectKernel:
                 self.block(0, code.index(smaller(tiles - block * step, step)), rows_of, 0, self.panel_count)
 
     def _tile(self, group: Int, rows_of: RowsOf, number: Int, panel: Int, columns: Int, chunk: Int) -> None:
-        code, site, operands, lanes = self.code, self.product.site, self.operands, self.cpu.lanes
+        code, operands, lanes = self.code, self.operands, self.cpu.lanes
         row_of = rows_of(number)
-        tile = (MatrixTile if operands.micro_kernel.rows > 1 else RegisterTile)(
-            code, self.cpu, self.choice.rows, columns if isinstance(columns, int) else self.width, operands.micro_kernel
-        )
+        micro_kernel, width = operands.micro_kernel, columns if isinstance(columns, int) else self.width
+        kind = MatrixTile if micro_kernel.rows > 1 else PairedTile if micro_kernel.is_paired else RegisterTile
+        tile = kind(code, self.cpu, self.choice.rows, width, micro_kernel)
         slot = number if self.chunks > 1 else 0
         partial = self.partial.at(slot)
         is_last = lift(chunk == self.chunks - 1)
         with code.when(is_last):
-            line = CACHE_LINE // item_size(site.outputs[0].dtype)
-            for row, i in code.grid(tile.rows, -(-len(tile.starts) * lanes // line), unroll=self._unrolls_epilogue):
-                site.prefetch_for_store(*self.product.position(group, row_of(row), panel * self.width + i * line))
+            self._prefetch_for_stores(tile, group, row_of, panel)
 
         start = operands.start
         if operands.is_scaled:
@@ -140,8 +131,28 @@ class DirectKernel:
             long_sums.finish(is_last)
         if self.choice.overlaps:
             tile.copy_to(partial)
-            return
+        else:
+            self._finish_tile(tile, partial, group, row_of, panel, columns, is_last)
 
+    def _prefetch_for_stores(self, tile: RegisterTile, group: Int, row_of: Callable[[Int], Int], panel: Int) -> None:
+        site = self.product.site
+        line = CACHE_LINE // item_size(site.outputs[0].dtype)
+        lines = -(-len(tile.starts) * self.cpu.lanes // line)
+        for row, i in self.code.grid(tile.rows, lines, unroll=self._unrolls_epilogue):
+            site.prefetch_for_store(*self.product.position(group, row_of(row), panel * self.width + i * line))
+
+    def _finish_tile(
+        self,
+        tile: RegisterTile,
+        partial: Tensor,
+        group: Int,
+        row_of: Callable[[Int], Int],
+        panel: Int,
+        columns: Int,
+        is_last: Expr,
+    ) -> None:
+        """Keep the sums for the next chunk, or after the last one store the results."""
+        code, site, operands = self.code, self.product.site, self.operands
         is_unrolled = self._unrolls_epilogue and site.epilogue_cost <= CHEAP_EPILOGUE and isinstance(columns, int)
         sums = tile.sums if is_unrolled and not operands.is_scaled else partial
         if not operands.is_scaled:

@@ -58,7 +58,9 @@ def _with_rows(product: Product, rows: Dim) -> Product | None:
 def rows_left_on_panels(product: Product, operands: Operands) -> Dim:
     """The same for large weights in f32 panels, whose tile was chosen for many rows. Gives how many it leaves."""
     layer, code, width = product.layer, product.site.code, int(operands.weights.shape[-1])
-    is_plain = layer.has_float_weights and not (layer.weight_format or operands.is_scaled)
+    is_plain = layer.has_float_weights and not (
+        layer.weight_format or operands.is_scaled or operands.micro_kernel.is_paired
+    )
     is_large = 4 * layer.depth * layer.columns > product.site.cpu.l2_bytes // 4
     if not (layer.is_dynamic and is_plain and is_large and _may_have_few_rows(product)):
         return product.rows

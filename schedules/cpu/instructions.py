@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
+from opsetc.relay_ops.kernel import Code
 from opsetc.relay_ops.kernel.dialect import Dialect
-from opsetc.relay_ops.kernel.expr import Expr, intrinsic, let, tirx, unify
+from opsetc.relay_ops.kernel.expr import Expr, intrinsic, let, tir_type, tirx, unify
 from opsetc.targets import Cpu
 from opsetc.targets.instructions import MicroKernel
 
@@ -34,6 +38,25 @@ def multiply_add(cpu: Cpu, kernel: MicroKernel, sums: Expr, words: Expr, right: 
     left = words.bitcast(kernel.left)
     factors = (right, left) if kernel.takes_right_first else (left, right)
     return intrinsic(kernel.intrinsic, sums, *factors) if kernel.accumulates else sums + multiply(cpu, kernel, *factors)
+
+
+def in_place_multiply_add(code: Code, cpu: Cpu, kernel: MicroKernel) -> Callable[[Expr, Expr, Expr], Expr]:
+    """`multiply_add` for factors that die in it. LLVM would put the sum in a factor's register, and then spill."""
+    if not kernel.in_place:
+        return partial(multiply_add, cpu, kernel)
+    vector, name = f"<{cpu.lanes} x float>", f"opsetc_multiply_add_{cpu.lanes}"
+    operands = f"{vector} %sums, {vector} %a, {vector} %b"
+    code.import_llvm(f"""
+        define {vector} @{name}({operands}) {{
+          %result = call {vector} asm "{kernel.in_place}", "=v,0,v,v"({operands}) nounwind memory(none)
+          ret {vector} %result
+        }}""")
+
+    def call(*parts: Expr) -> Expr:
+        tir = tirx.call_pure_extern(tir_type(kernel.sums, cpu.lanes), name, *(x.tir for x in parts))
+        return Expr(tir, kernel.sums, cpu.lanes, parts)
+
+    return call
 
 
 def multiply(cpu: Cpu, kernel: MicroKernel, a: Expr, b: Expr) -> Expr:

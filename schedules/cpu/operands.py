@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from opsetc.dtypes import Array, item_size
-from opsetc.graph import Dim, dims
+from opsetc.graph import Dim, Value, dims
 from opsetc.relay_ops.kernel import Expr, Tensor, unravel
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.cpu.block_scaling import channel_factors, quantise_pixel, quantise_weights, scaled_blocks
@@ -21,6 +23,8 @@ from opsetc.schedules.cpu.register_tile import in_panels, panels
 from opsetc.schedules.cpu.transposition import pack_panel
 from opsetc.schedules.layer import Product
 from opsetc.targets.instructions import MicroKernel
+
+Rescale: TypeAlias = Callable[[Int, Int, Int, Int, Expr], Expr]  # (group, tap, channel, first column, weights)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Operands:
     start: Tensor | None = None  # [groups, panels, width]: what the sums start from
     channel_factors: Tensor | None = None  # [groups, channels]: what blocks of i16 have moved from weights to inputs
     packed: PackedWeights | None = None  # if so, `weights` is one thread's room for one chunk, which `unpack` fills
+    rescale: Rescale | None = None  # what `unpack` does to them
 
     @property
     def is_scaled(self) -> bool:
@@ -54,7 +59,17 @@ class Operands:
     def unpack(self, group: Int, panel: Int, chunk: Int, columns: Int) -> None:
         """Call this before reading `weights.at(group, panel, chunk)`."""
         if self.packed:
-            _unpack(self.packed, self.runs, self.weights.at(0, 0, 0), group, panel, chunk, columns)
+            packed, target = self.packed, self.weights.at(group, panel, chunk)
+            code, lanes, (steps, width) = packed.code, packed.lanes, target.shape
+            taps, done = steps // sum(self.runs), 0
+            for run in map(int, self.runs):
+                for vector, tap in code.grid((columns + (lanes - 1)) // lanes, taps):
+                    first = done + chunk * run
+                    for channel in packed.each_channel(first, run):
+                        place = (group, tap, channel, panel * width + vector * lanes)
+                        weights = self.rescale(*place, packed.vector(*place)) if self.rescale else packed.vector(*place)
+                        target[taps * done + tap * run + (channel - first), vector * lanes] = weights
+                done += run
 
 
 def packed_weights(product: Product) -> PackedWeights:
@@ -63,75 +78,66 @@ def packed_weights(product: Product) -> PackedWeights:
     return PackedWeights(site.code, site.cpu, site.anchor.inputs[1], format, product.channel_axis, product.by_taps)
 
 
-def _unpack(
-    packed: PackedWeights, runs: list[Dim], target: Tensor, group: Int, panel: Int, chunk: Int, columns: Int
-) -> None:
-    code, lanes, (steps, width) = packed.code, packed.lanes, target.shape
-    taps, done = steps // sum(runs), 0
-    for run in map(int, runs):
-        for vector, tap in code.grid((columns + (lanes - 1)) // lanes, taps):
-            first = done + chunk * run
-            for channel in packed.each_channel(first, run):
-                weights = packed.vector(group, tap, channel, panel * width + vector * lanes)
-                target[taps * done + tap * run + (channel - first), vector * lanes] = weights
-        done += run
-
-
 def _operands_to_unpack(
-    product: Product, width: int, micro_kernel: MicroKernel, chunks: int, runs: list[Dim], stays_in_cache: bool
+    product: Product, width: int, chunks: int, make: Callable[[Tensor], Operands], stays_in_cache: bool
 ) -> Operands:
     """Weights that stay in cache anyway are unpacked once. Others are unpacked by each task as it comes to them."""
-    code, layer, packed = product.site.code, product.layer, packed_weights(product)
+    code, layer = product.site.code, product.layer
     shape = [layer.groups, -(-layer.columns // width), chunks, layer.depth // chunks, width]
     if not stays_in_cache and 4 * math.prod(shape) > product.site.cpu.l2_bytes // 4:
-        room = code.scratch(shape[3:], micro_kernel.right).view(shape, [0, 0, 0, width, 1])
-        return Operands(micro_kernel, product.sources, room, runs, packed=packed)
-    weights = code.prepared(shape, micro_kernel.right)
+        return make(code.scratch(shape[3:], "float32").view(shape, [0, 0, 0, width, 1]))
+    operands = make(code.prepared(shape, "float32"))
     with code.preparing():
         for group, panel, chunk in code.parallel_grid(*shape[:3]):
-            columns = piece_length(code, layer.columns, panel, width)
-            _unpack(packed, runs, weights.at(group, panel, chunk), group, panel, chunk, columns)
-    return Operands(micro_kernel, product.sources, weights, runs)
+            operands.unpack(group, panel, chunk, piece_length(code, layer.columns, panel, width))
+    return replace(operands, packed=None, rescale=None)
 
 
 def _packed(
-    product: Product, micro_kernel: MicroKernel, width: int, chunks: int, steps: int, matrix: Callable[[Array], Array]
+    product: Product, micro_kernel: MicroKernel, width: int, chunks: int, steps: int, matrix: Callable[[Value], Array]
 ) -> Tensor:
-    """`matrix` makes [groups, chunks, depth, columns] out of [groups, taps, channels, columns]."""
+    """`matrix` makes [groups, chunks, depth, columns] of the weights."""
     shape = [int(product.groups), int(dims.ceildiv(product.columns, width)), chunks, steps, width * micro_kernel.depth]
 
-    def pack(weights: Array) -> Array:
-        return in_panels(matrix(product.by_taps(weights)), width, micro_kernel.depth).swapaxes(0, 1)
+    def pack(weights: Value) -> Array:
+        return in_panels(matrix(weights), width, micro_kernel.depth).swapaxes(0, 1)
 
-    return product.site.code.packed(shape, micro_kernel.right, pack, product.weights)
+    return product.site.code.packed_value(shape, micro_kernel.right, pack, product.site.anchor.inputs[1])
 
 
-def _by_chunks(weights: Array, chunks: int) -> Array:
-    """[groups, taps, channels, columns] as [groups, chunks, taps, channels of a chunk, columns]."""
+def in_chunks(weights: Array, sources: Sequence[int], chunks: int) -> Array:
+    """[groups, taps, channels, columns] as [groups, chunks, steps, columns], given the channels of each source."""
     groups, taps, channels, columns = weights.shape
-    return weights.reshape(groups, taps, chunks, channels // chunks, columns).swapaxes(1, 2)
+    split = weights.reshape(groups, taps, chunks, channels // chunks, columns).swapaxes(1, 2)
+    cuts = list(itertools.accumulate(sources))[:-1]
+    parts = [x.reshape(groups, chunks, -1, columns) for x in np.split(split, cuts, 3)]
+    return np.concatenate(parts, 2) if cuts else parts[0]
 
 
 def float_operands(
-    product: Product, width: int, micro_kernel: MicroKernel, chunks: int, stays_in_cache: bool = False
+    product: Product,
+    width: int,
+    micro_kernel: MicroKernel,
+    chunks: int,
+    stays_in_cache: bool = False,
+    prepare: Callable[[Value], Array] | None = None,
+    scale: Rescale | None = None,
 ) -> Operands:
-    code, taps = product.site.code, product.layer.taps
+    """`prepare` replaces `Product.by_taps` for weights that are stored in f32, and `scale` changes any others."""
+    code, layer, taps = product.site.code, product.layer, product.layer.taps
     runs = [source.shape[-1] // chunks for source in product.sources(0)]
-    if product.layer.weight_format:
-        return _operands_to_unpack(product, width, micro_kernel, chunks, runs, stays_in_cache)
-    if product.matrices is None:
-        cuts = list(itertools.accumulate(map(int, runs)))[:-1]
-
-        def matrix(weights: Array) -> Array:
-            parts = [x.reshape(*x.shape[:2], -1, x.shape[-1]) for x in np.split(_by_chunks(weights, chunks), cuts, 3)]
-            return np.concatenate(parts, 2) if cuts else parts[0]
-
-        return Operands(
-            micro_kernel,
-            product.sources,
-            _packed(product, micro_kernel, width, chunks, taps * int(sum(runs)), matrix),
-            runs,
+    if layer.weight_format:
+        make = partial(
+            Operands, micro_kernel, product.sources, runs=runs, packed=packed_weights(product), rescale=scale
         )
+        return _operands_to_unpack(product, width, chunks, make, stays_in_cache)
+    if product.matrices is None:
+
+        def matrix(weights: Value) -> Array:
+            return in_chunks(prepare(weights) if prepare else product.by_taps(weights.array()), layer.channels, chunks)
+
+        weights = _packed(product, micro_kernel, width, chunks, taps * int(sum(runs)), matrix)
+        return Operands(micro_kernel, product.sources, weights, runs)
 
     (run,), count = runs, dims.ceildiv(product.columns, width)
     packed = code.temporary([product.groups, count, chunks, taps * run, width], micro_kernel.right)
@@ -177,7 +183,8 @@ def integer_operands(product: Product, width: int, micro_kernel: MicroKernel) ->
         for spare in range(channels, run):
             copy[spare] = 0
 
-    def matrix(weights: Array) -> Array:
+    def matrix(value: Value) -> Array:
+        weights = product.by_taps(value.array())
         grown = np.pad(weights.astype(micro_kernel.right), [(0, 0), (0, 0), (0, run - channels), (0, 0)])
         return grown.reshape(len(grown), 1, -1, grown.shape[-1])
 
@@ -205,6 +212,9 @@ def scaled_operands(product: Product, width: int, micro_kernel: MicroKernel) -> 
     def convert(group: Int, pixel: Tensor, copy: Tensor) -> None:
         quantise_pixel(code, pixel, factors.at(group), copy, lanes)
 
+    def matrix(weights: Value) -> Array:
+        return quantise_weights(product.by_taps(weights.array()))
+
     sources = _converted(product, count * (size + 2), "int16", convert)
-    weights = _packed(product, micro_kernel, width, count, product.layer.taps * (size // 2 + 1), quantise_weights)
+    weights = _packed(product, micro_kernel, width, count, product.layer.taps * (size // 2 + 1), matrix)
     return Operands(micro_kernel, sources, weights, [size + 2], channel_factors=factors)

@@ -12,14 +12,16 @@ from opsetc.schedules.choices import choose
 from opsetc.schedules.cpu.block_scaling import suits_16_bits
 from opsetc.schedules.cpu.direct import Direct, Matrices, Overlapped, Scaled
 from opsetc.schedules.cpu.few_rows import without_few_rows
+from opsetc.schedules.cpu.paired import Paired, may_be_paired
+from opsetc.schedules.cpu.paired_scales import scales_of
 from opsetc.schedules.cpu.sparse import Sparse
 from opsetc.schedules.cpu.winograd import Winograd, WinogradInCache
-from opsetc.schedules.layer import Product
+from opsetc.schedules.layer import Layer, Product, has_whole_output
 from opsetc.schedules.products import convolution_product, matmul_product
 from opsetc.schedules.site import Site, Summary
 from opsetc.schedules.weight_formats import Codes
 
-ALGORITHMS = (Direct, Overlapped, Matrices, Scaled, Winograd, WinogradInCache, Sparse)
+ALGORITHMS = (Direct, Overlapped, Matrices, Scaled, Winograd, WinogradInCache, Sparse, Paired)
 
 
 def convolution(site: Site) -> None:
@@ -54,7 +56,16 @@ def _write(whole: Product) -> None:
     if not (product := without_few_rows(whole)):
         site.summary = Summary("few rows", layer.flops)
         return
+    choose(site, layer_with_options(whole), ALGORITHMS).write(product)
+
+
+def layer_with_options(product: Product) -> Layer:
+    """With the arithmetic that its weights allow."""
+    site, layer = product.site, product.layer
     is_codes = isinstance(layer.weight_format, Codes)  # which blocks of i16 would unpack
     if site.options.precision == "fast" and layer.has_float_weights and not (layer.has_whole_weights or is_codes):
         layer = replace(layer, suits_16_bits=product.ask(suits_16_bits))
-    choose(site, layer, ALGORITHMS).write(product)
+    if may_be_paired(layer, site.options) and not product.ask(has_whole_output):
+        has_scales = site.ask(lambda weights: bool(scales_of(weights, product)), site.anchor.inputs[1])
+        layer = replace(layer, suits_pairs=has_scales)
+    return layer

@@ -15,9 +15,9 @@ import numpy as np
 
 from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim
-from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, maximum
+from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, maximum, select
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.cpu.instructions import multiply_add
+from opsetc.schedules.cpu.instructions import in_place_multiply_add, multiply_add
 from opsetc.schedules.cpu.loops import smaller
 from opsetc.schedules.layer import is_unit
 from opsetc.targets import Cpu
@@ -44,7 +44,8 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) -> b
     spares = max(micro_kernel.spare_registers, cpu.spare_registers)
     if cpu.multiplies_by_lane:
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
-    return rows * vectors + (vectors if rows > 1 else 0) + spares <= cpu.registers
+    held = 2 * vectors if micro_kernel.is_paired else vectors if rows > 1 else 0
+    return rows * vectors + held + spares <= cpu.registers
 
 
 def tile_shapes(
@@ -163,6 +164,43 @@ class RegisterTile:
                 words = code.let(word.broadcast(lanes))
                 for start, vector in zip(self.starts, vectors):
                     self.sums[row, start] = multiply_add(self.cpu, self.micro_kernel, self[row, start], words, vector)
+
+
+def pair_count(steps: int) -> int:
+    return steps // 3
+
+
+class PairedTile(RegisterTile):
+    """`a0*b0 + a1*b1 = (a0 + b1)*(a1 + b0) - a0*a1 - b0*b1` (Winograd, 1968) trades a multiply-add for two additions.
+
+    The first third of the steps is paired with the second, and the last is plain, which keeps all the units busy.
+    The sums must start from the last two terms, of which one belongs to a row and the other to a column.
+    """
+
+    def accumulate(
+        self,
+        left: Sequence[Tensor],
+        right: Right,
+        steps: Int,
+        prefetchers: Sequence[Prefetcher] = (),
+        is_paired: Expr | bool = True,
+    ) -> None:
+        assert isinstance(steps, int)
+        code, lanes, pairs = self.code, self.cpu.lanes, pair_count(steps)
+        add_product = in_place_multiply_add(code, self.cpu, self.micro_kernel)
+        taken = pairs if is_paired is True else code.let(select(is_paired, const(pairs, "int64"), 0))
+        for i in code.loop(hidden_count(code, pairs) if is_paired is True else taken):
+            for prefetch in prefetchers:
+                prefetch(3 * i, 3)
+            firsts, seconds = ([self._right(right, k, start, lanes) for start in self.starts] for k in (i, pairs + i))
+            for row, source in enumerate(left):
+                a0, a1 = (code.let(self._words(source, k, 1).broadcast(lanes)) for k in (i, pairs + i))
+                for start, b0, b1 in zip(self.starts, firsts, seconds):
+                    one, other = a0.bitcast(b1.dtype) + b1, a1.bitcast(b0.dtype) + b0
+                    self.sums[row, start] = add_product(self[row, start], one, other)
+            self._steps(left, right, 2 * pairs + i, 1)
+        for step in code.loop(3 * taken, steps):
+            self._steps(left, right, step, 1)
 
 
 class ColumnTile(RegisterTile):

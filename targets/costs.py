@@ -34,6 +34,7 @@ class CpuCosts:
     # One step of a register tile, beyond its busiest unit. These favour tiles that load less for their arithmetic.
     step: float = 0.2
     left_load: float = 0.04
+    paired_left_load: float = 0.15  # with all four units busy, loads compete for dispatch
     right_load: float = 0.2
 
     # Direct GEMMs
@@ -59,6 +60,7 @@ class CpuCosts:
     pair_run: float = 4  # of adjacent inputs
     pair_vector: float = 4
     pair_result: float = 1.5
+    pair_block: float = 25  # what a row's block of i16 needs beyond quantising
 
     # Winograd; the transforms are for one vector of channels
     winograd_tile: float = 12

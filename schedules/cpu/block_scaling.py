@@ -7,6 +7,7 @@ the weights give up: an element is then loud only if some product of it is large
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,14 +17,20 @@ from opsetc.graph import dims
 from opsetc.relay_ops.core.movement import is_inside
 from opsetc.relay_ops.core.windows import Window
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, maths, select, unravel
+from opsetc.relay_ops.kernel.expr import maximum_or_second
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.balancing import balance, reciprocal
-from opsetc.schedules.cpu.loops import vectors
+from opsetc.schedules.cpu.instructions import multiply_add
+from opsetc.schedules.cpu.loops import vectors, widened
+from opsetc.schedules.cpu.register_tile import pair_count
 from opsetc.schedules.cpu.rows import reduce_row
+from opsetc.targets import Cpu
+from opsetc.targets.instructions import MicroKernel
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 128
 # By Cauchy-Schwarz, a dot product of blocks with these Euclidean norms fits in an i32. Rounding adds under 6 to a norm.
 LEFT_NORM, RIGHT_NORM = 32767 - 6, 65535 - 6
+PAIRED_LARGEST = 16383  # so that the sum of two elements is an i16 too
 # One loud element brings an error of up to 4e-5 of its size times the norm of a block of weights. The bound is 1e-3.
 LARGEST_NORM_OVER_WEIGHT = 25
 MOST_ERROR_GROWTH = 4  # in the typical output, when a few large ones settle the channels' factors
@@ -70,28 +77,41 @@ def suits_16_bits(weights: Array) -> bool:
     return bool(np.all(np.mean(errors > MOST_ERROR_GROWTH**2 * results, axis=1) < 0.5))
 
 
-def quantise_weights(weights: Array) -> Array:
-    """[groups, blocks, depth, columns]: for each tap a block's integers, then the two halves of its f32 scale."""
+def trailing_words(micro_kernel: MicroKernel) -> int:
+    """After a block's integers: for a `PairedTile`, what the block's sums start from, and then its f32 scale."""
+    return 1 + micro_kernel.is_paired
+
+
+def quantise_weights(weights: Array, micro_kernel: MicroKernel) -> Array:
+    """[groups, blocks, depth, columns]: for each tap a block's integers, then the halves of its trailing words."""
+    largest = PAIRED_LARGEST if micro_kernel.is_paired else 32767
     blocks = _balanced_blocks(weights, channel_factors(weights)).swapaxes(1, 2)
     norms = np.sqrt(np.einsum("...kc,...kc->...c", blocks, blocks, dtype="float64"))[..., None, :]
-    scales = np.maximum(norms / RIGHT_NORM, np.abs(blocks).max(-2, keepdims=True) / 32767).astype("float32")
+    scales = np.maximum(norms / RIGHT_NORM, np.abs(blocks).max(-2, keepdims=True) / largest).astype("float32")
     rounded = np.rint(blocks / np.where(scales > 0, scales, 1)).clip(-32767, 32767)
     # No weight may become 0, or an infinite input would give NaN.
     integers = np.where(rounded == 0, np.sign(blocks), rounded).astype("int16")
-    halves = np.ascontiguousarray(scales).view("int16").reshape(*scales.shape[:-2], -1, 2).swapaxes(-1, -2)
-    joined = np.concatenate([integers, halves], -2)
+    words = [scales]
+    if micro_kernel.is_paired:
+        paired = 2 * pair_count(integers.shape[-2] // 2)
+        first, second, _ = np.split(integers, [paired, 2 * paired], -2)
+        words.insert(0, -np.einsum("...kc,...kc->...c", first, second, dtype="int32")[..., None, :])
+    halves = (np.ascontiguousarray(x).view("int16").reshape(*x.shape[:-2], -1, 2).swapaxes(-1, -2) for x in words)
+    joined = np.concatenate([integers, *halves], -2)
     return joined.reshape(*joined.shape[:2], -1, joined.shape[-1])
 
 
-def quantise_pixel(code: Code, pixel: Tensor, factors: Tensor, target: Tensor, lanes: int) -> None:
+def quantise_pixel(
+    code: Code, cpu: Cpu, micro_kernel: MicroKernel, pixel: Tensor, factors: Tensor, target: Tensor
+) -> None:
     """The same for the channels of one pixel. A block that is not finite gets a scale that makes its sums NaN."""
     channels = int(pixel.size)
     count, size = scaled_blocks(channels)
-    last = channels - (count - 1) * size
+    last, run = channels - (count - 1) * size, int(target.size) // count
 
     def quantise(block: Int, length: int) -> None:
         source, own = (x.view([length], None, block * size) for x in (pixel, factors))
-        _quantise_block(code, source, own, target.view([size + 2], None, block * (size + 2)), lanes)
+        _quantise_block(code, cpu, micro_kernel, source, own, target.view([run], None, block * run))
 
     for block in code.loop(count - (last != size)):
         quantise(block, size)
@@ -99,8 +119,10 @@ def quantise_pixel(code: Code, pixel: Tensor, factors: Tensor, target: Tensor, l
         quantise(count - 1, last)
 
 
-def _quantise_block(code: Code, source: Tensor, factors: Tensor, target: Tensor, lanes: int) -> None:
-    length, size = int(source.size), int(target.size) - 2
+def _quantise_block(
+    code: Code, cpu: Cpu, micro_kernel: MicroKernel, source: Tensor, factors: Tensor, target: Tensor
+) -> None:
+    lanes, length, size = cpu.lanes, int(source.size), int(target.size) - 2 * trailing_words(micro_kernel)
 
     def balanced(start: Int, count: int) -> Expr:
         return source.vector(start, count) * factors.vector(start, count)
@@ -117,13 +139,28 @@ def _quantise_block(code: Code, source: Tensor, factors: Tensor, target: Tensor,
         factor.set(select(total < 1.0, 2.0**80, 2.0**-70))
         total.set(squares(factor))
     norm = code.let(maths.sqrt(total) + 2.0**-100)
+    if micro_kernel.is_paired:
+        largest = reduce_row(code, "max", length, lanes, lambda *place: maths.absolute(balanced(*place)))
+        norm = code.let(maximum_or_second(largest * factor * (LEFT_NORM / PAIRED_LARGEST), norm))
     ratio = code.let(LEFT_NORM / norm)
     for start, count in vectors(code, length, lanes):
         rounded = balanced(start, count) * factor * ratio + maths.ROUNDER
         target[start] = rounded.bitcast("int32").astype("int16")
     if length < size:
         target[length] = const(0, "int16", size - length)
-    target[size] = select(norm < math.inf, norm / (factor * LEFT_NORM), math.nan).bitcast("int16")
+    target[target.size - 2] = select(norm < math.inf, norm / (factor * LEFT_NORM), math.nan).bitcast("int16")
+
+
+def add_paired_terms(code: Code, cpu: Cpu, micro_kernel: MicroKernel, block: Tensor) -> None:
+    """Fill in what the sums of a quantised block start from."""
+    size = int(block.size) - 2 * trailing_words(micro_kernel)
+    pairs, lanes = pair_count(size // 2), cpu.lanes
+    total = code.variable(const(0, "int32", lanes))
+    for start, count in vectors(code, pairs, lanes):
+        halves = (block.vector(2 * (i + start), 2 * count).bitcast("int32") for i in (0, pairs))
+        first, second = (widened(x, lanes) for x in halves)
+        total.set(multiply_add(cpu, micro_kernel, total, first, second.bitcast("int16")))
+    block[size] = (-maths.across_lanes(total, operator.add)).bitcast("int16")
 
 
 def multiply_in_floats(
@@ -132,7 +169,8 @@ def multiply_in_floats(
     """One row of `results` from the f32 `source`, with a `panel` of weights as [blocks, steps, 2 * columns]."""
     kernel, channels, width = [axis.kernel for axis in axes], int(source.shape[-1]), int(results.size)
     count, size = scaled_blocks(channels)
-    steps = panel.view([count, *kernel, size // 2 + 1, 2 * width])
+    words = int(panel.shape[1]) // math.prod(kernel)
+    steps = panel.view([count, *kernel, words, 2 * width])
     image, *output = map(code.index, unravel(row, [source.shape[0], *(axis.count for axis in axes)]))
     total = code.variable(const(0, "float32", width))
     for taps in code.grid(*kernel):
@@ -140,7 +178,7 @@ def multiply_in_floats(
         with code.when(is_inside(pixel, source.shape[1:-1])):
             for channel in code.loop(channels):
                 block, k = code.index(channel // size), code.let(channel % size)
-                pairs, scales = (steps.vector([block, *taps, step, 0], 2 * width) for step in (k // 2, size // 2))
+                pairs, scales = (steps.vector([block, *taps, step, 0], 2 * width) for step in (k // 2, words - 1))
                 integers = (pairs.bitcast("int32") >> (k % 2 * 16).astype("int32")).astype("int16")
                 weights = integers.astype("float32") * scales.bitcast("float32") * factors[channel]
                 total.set(source[[image, *pixel, channel]] * weights + total)

@@ -239,10 +239,12 @@ class Scaled(Direct):
     def chunk_counts(cls, layer: Layer, width: int, options: Options) -> list[int]:
         return [scaled_blocks(layer.channels[0])[0]]
 
+    @classmethod
+    def suits(cls, layer: Layer, options: Options) -> bool:
+        return layer.suits_16_bits and len(layer.channels) == 1 and not layer.is_strided
+
     def fits(self, layer: Layer, options: Options) -> bool:
-        if not layer.suits_16_bits or len(layer.channels) > 1 or layer.is_strided:
-            return False
-        if self.chunks * layer.taps > LONGEST_PLAIN_DEPTH:
+        if not self.suits(layer, options) or self.chunks * layer.taps > LONGEST_PLAIN_DEPTH:
             return False
         if (micro_kernel := self.micro_kernel(layer, options)).depth == 1:  # one product a lane, as in f32
             return False
@@ -257,6 +259,27 @@ class Scaled(Direct):
 
     def operands(self, product: Product, width: int, stays_in_cache: bool) -> Operands:
         return scaled_operands(product, width, self.micro_kernel(product.layer, product.site.options))
+
+
+@dataclass(frozen=True)
+class PairedScaled(Scaled):
+    """The same in a `PairedTile`, which is exact on integers, but takes one bit from a block's loudest element."""
+
+    algorithm = "paired_int16"
+
+    @classmethod
+    def micro_kernel(cls, layer: Layer, options: Options) -> MicroKernel:
+        return super().micro_kernel(layer, options).paired()
+
+    @classmethod
+    def suits(cls, layer: Layer, options: Options) -> bool:
+        """With one tap, each channel meets its largest weight, which leaves the bound room for that bit."""
+        has_idle_adders = options.cpu.spare_adders and cls.micro_kernel(layer, options).accumulates
+        return has_idle_adders and layer.taps == 1 and super().suits(layer, options)
+
+    def extra_cycles(self, layer: Layer, all_vectors: int, options: Options) -> float:
+        pairing = options.cpu.costs.pair_block * self.chunks * self.rows
+        return super().extra_cycles(layer, all_vectors, options) + pairing
 
 
 @dataclass(frozen=True)

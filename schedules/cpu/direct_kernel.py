@@ -16,7 +16,7 @@ from opsetc.graph import Dim, dims
 from opsetc.relay_ops.core.movement import is_inside
 from opsetc.relay_ops.kernel import Expr, Tensor, lift, maths, select, unravel
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
-from opsetc.schedules.cpu.block_scaling import multiply_in_floats
+from opsetc.schedules.cpu.block_scaling import multiply_in_floats, trailing_words
 from opsetc.schedules.cpu.long_sums import LongSums
 from opsetc.schedules.cpu.loops import smaller, tile_rows, vectors
 from opsetc.schedules.cpu.register_tile import (
@@ -119,11 +119,12 @@ class DirectKernel:
         for left, first, steps in self._runs(group, row_of, chunk):
             right = weights.view([steps, weights.shape[1]], None, first * weights.shape[1])
             if operands.is_scaled:
-                tile.fill()
+                steps -= trailing_words(micro_kernel)
+                self._start_block(tile, left, right, steps)
             hooks = self._prefetchers(left[0], (group, panel, chunk), number, first)
             if self.choice.overlaps:
                 hooks.append(self._storing_previous(store_previous, number, first))
-            (long_sums or tile).accumulate(left, right, steps - operands.is_scaled, hooks)
+            (long_sums or tile).accumulate(left, right, steps, hooks)
             if operands.is_scaled:
                 self._add_scaled(tile, partial, left, right)
         tile.finish()
@@ -245,6 +246,16 @@ class DirectKernel:
                 prefetcher(code, left.view([0], None, 2 * rows * left.size), rows * self.operands.micro_kernel.depth)
             )
         return result
+
+    def _start_block(self, tile: RegisterTile, left: list[Tensor], right: Tensor, steps: Dim) -> None:
+        if not tile.micro_kernel.is_paired:
+            tile.fill()
+            return
+        for row, source in enumerate(left):
+            row_term = self.code.let(source.vector(2 * steps, 2).bitcast("int32"))
+            for column in tile.starts:
+                column_terms = right.vector([steps, 2 * column], 2 * self.cpu.lanes).bitcast("int32")
+                tile.sums[row, column] = maths.wrapping(operator.add)(column_terms, row_term.broadcast(self.cpu.lanes))
 
     def _add_scaled(self, tile: RegisterTile, totals: Tensor, left: list[Tensor], right: Tensor) -> None:
         lanes, last = self.cpu.lanes, right.shape[0] - 1

@@ -20,9 +20,9 @@ from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.choices import Algorithm, candidates, choose
 from opsetc.schedules.cpu.costs import spilled_share
 from opsetc.schedules.cpu.direct import Direct
-from opsetc.schedules.cpu.direct_kernel import DirectKernel
 from opsetc.schedules.cpu.loops import smaller, vectors
-from opsetc.schedules.cpu.products import convolution
+from opsetc.schedules.cpu.paired import Paired
+from opsetc.schedules.cpu.products import convolution, layer_with_options
 from opsetc.schedules.cpu.sliding import SlidingKernel, sliding
 from opsetc.schedules.options import Options
 from opsetc.schedules.patterns import FEW_CHANNELS
@@ -187,8 +187,9 @@ def _writer(site: Site) -> Callable[[Int, Expr, Expr], None]:
         return write_lines
 
     product, (height, width) = convolution_product(site), output.shape[1:3]
-    settings = (x for x in candidates(product.layer, [Direct], site.options) if x.rows <= width)
-    kernel = DirectKernel(product, replace(next(settings), chunks=1), is_in_chain=True)
+    settings = (x for x in candidates(layer_with_options(product), [Direct, Paired], site.options) if x.rows <= width)
+    best = next(settings)
+    kernel = (best if best.copies_rows else replace(best, chunks=1)).kernel(product, is_in_chain=True)
     return lambda image, first, end: kernel.rows((first + image * height) * width, (end - first) * width, int(width))
 
 

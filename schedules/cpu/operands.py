@@ -15,7 +15,14 @@ from opsetc.dtypes import Array, item_size
 from opsetc.graph import Dim, Value, dims
 from opsetc.relay_ops.kernel import Expr, Tensor, unravel
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.cpu.block_scaling import channel_factors, quantise_pixel, quantise_weights, scaled_blocks
+from opsetc.schedules.cpu.block_scaling import (
+    add_paired_terms,
+    channel_factors,
+    quantise_pixel,
+    quantise_weights,
+    scaled_blocks,
+    trailing_words,
+)
 from opsetc.schedules.cpu.byte_weights import ByteWeights, stored_bits
 from opsetc.schedules.cpu.loops import outer_loops, piece_length, vectors
 from opsetc.schedules.cpu.packed_weights import PackedWeights
@@ -204,17 +211,19 @@ def integer_operands(product: Product, width: int, micro_kernel: MicroKernel) ->
 
 def scaled_operands(product: Product, width: int, micro_kernel: MicroKernel) -> Operands:
     """Both sides as i16, in blocks along the depth that each have a scale."""
-    code, lanes, (channels,) = product.site.code, product.site.cpu.lanes, product.layer.channels
+    code, cpu, (channels,) = product.site.code, product.site.cpu, product.layer.channels
     count, size = scaled_blocks(channels)
-    shape = [int(product.groups), channels]
+    shape, run = [int(product.groups), channels], size + 2 * trailing_words(micro_kernel)
     factors = code.packed(shape, "float32", lambda x: channel_factors(product.by_taps(x)), product.weights)
 
     def convert(group: Int, pixel: Tensor, copy: Tensor) -> None:
-        quantise_pixel(code, pixel, factors.at(group), copy, lanes)
+        quantise_pixel(code, cpu, micro_kernel, pixel, factors.at(group), copy)
+        for block in code.loop(count * micro_kernel.is_paired):
+            add_paired_terms(code, cpu, micro_kernel, copy.view([count, run]).at(block))
 
     def matrix(weights: Value) -> Array:
-        return quantise_weights(product.by_taps(weights.array()))
+        return quantise_weights(product.by_taps(weights.array()), micro_kernel)
 
-    sources = _converted(product, count * (size + 2), "int16", convert)
-    weights = _packed(product, micro_kernel, width, count, product.layer.taps * (size // 2 + 1), matrix)
-    return Operands(micro_kernel, sources, weights, [size + 2], channel_factors=factors)
+    sources = _converted(product, count * run, "int16", convert)
+    weights = _packed(product, micro_kernel, width, count, product.layer.taps * run // 2, matrix)
+    return Operands(micro_kernel, sources, weights, [run], channel_factors=factors)

@@ -55,7 +55,7 @@ class Paired(Direct):
 
     @classmethod
     def chunk_counts(cls, layer: Layer, width: int, options: Options) -> list[int]:
-        return cls.chunks_within(layer, (DEEPEST_CHUNK // 8, DEEPEST_CHUNK // 4, DEEPEST_CHUNK // 2, DEEPEST_CHUNK))
+        return cls.chunks_within(layer, (options.cpu.l1_bytes / (4 * width), DEEPEST_CHUNK // 2))
 
     def fits(self, layer: Layer, options: Options) -> bool:
         return SHALLOWEST <= layer.depth // self.chunks <= DEEPEST_CHUNK and super().fits(layer, options)

@@ -20,7 +20,8 @@ SMALLEST, LARGEST = 2.0**-126, 2.0**100  # of a scale, so that it has a reciproc
 # A result's error follows the whole row of inputs, also those that its own weights pass over. Trained weights pass
 # over none, but filter banks and masks do, and must keep their quiet outputs.
 MOST_ZEROS = 0.4
-MOST_PEAKED = 5  # a column's root mean square over its mean size; 1.25 for normal noise
+PEAKED = 3  # a column's root mean square over its mean size; 1.25 for normal noise
+MOST_PEAKED = 0.25  # of the columns. Training leaves some so, with hardly any weight.
 MOST_ERROR_GROWTH = 4  # in the typical output, when a few large ones settle the channels' scales
 
 _known: WeakKeyDictionary[Value, dict[int, Scales | None]] = WeakKeyDictionary()
@@ -69,12 +70,12 @@ def _find_scales(weights: Array) -> Scales | None:
         return None
     sizes *= inverse(means)
     squares = np.square(sizes, out=sizes)
-    peakedness = np.sqrt(squares.mean((1, 2), keepdims=True))
+    peakedness = np.maximum(np.sqrt(squares.mean((1, 2), keepdims=True)), 1)
+    if np.count_nonzero(peakedness > PEAKED) > MOST_PEAKED * np.count_nonzero(means):
+        return None
     # Each channel is taken to be as loud as its typical weight is small.
-    typical = squares.mean(3, keepdims=True)
-    loudness = inverse(typical) * (largest >= SMALLEST)
-    growth = np.sqrt(loudness.mean((1, 2)) * typical.mean((1, 2)))
-    if not (peakedness.max() <= MOST_PEAKED and growth.max() <= MOST_ERROR_GROWTH):
+    typical = np.einsum("gtcn,gn->gtc", squares, peakedness[:, 0, 0] ** -2)[..., None]
+    if np.median(typical[channels > 0]) * MOST_ERROR_GROWTH**2 < typical.mean():
         return None
     signs = np.where(np.random.PCG64(0).random_raw(channels.shape[1:]) & 1, np.float32(1), np.float32(-1))
-    return Scales(channels * signs, _at_least_smallest(means * np.maximum(peakedness, 1)))
+    return Scales(channels * signs, _at_least_smallest(means * peakedness))

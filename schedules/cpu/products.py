@@ -10,7 +10,7 @@ from opsetc.dtypes import Array
 from opsetc.relay_ops.core.windows import Window
 from opsetc.schedules.choices import choose
 from opsetc.schedules.cpu.block_scaling import suits_16_bits
-from opsetc.schedules.cpu.direct import Direct, Matrices, Overlapped, Scaled
+from opsetc.schedules.cpu.direct import Direct, Matrices, Overlapped, PairedScaled, Scaled
 from opsetc.schedules.cpu.few_rows import without_few_rows
 from opsetc.schedules.cpu.paired import Paired, may_be_paired
 from opsetc.schedules.cpu.paired_scales import scales_of
@@ -21,7 +21,7 @@ from opsetc.schedules.products import convolution_product, matmul_product
 from opsetc.schedules.site import Site, Summary
 from opsetc.schedules.weight_formats import Codes
 
-ALGORITHMS = (Direct, Overlapped, Matrices, Scaled, Winograd, WinogradInCache, Sparse, Paired)
+ALGORITHMS = (Direct, Overlapped, Matrices, Scaled, PairedScaled, Winograd, WinogradInCache, Sparse, Paired)
 
 
 def convolution(site: Site) -> None:

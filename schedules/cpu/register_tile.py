@@ -79,7 +79,8 @@ def step_cycles(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) ->
         operations, left_loads, right_loads = pairs * (2 * vectors + 1), pairs, 2 * vectors
     multiplying, costs = operations * micro_kernel.cycles / cpu.fma_units, cpu.costs
     busiest = max(multiplying, (left_loads + right_loads) / cpu.loads_a_cycle, cpu.fma_latency)
-    return busiest + costs.left_load * left_loads + costs.right_load * vectors + costs.step
+    left_load = costs.paired_left_load if micro_kernel.is_paired else costs.left_load
+    return busiest + left_load * left_loads + costs.right_load * vectors + costs.step
 
 
 def row_cycles(cpu: Cpu, rows: int, vectors: int, all_vectors: int, micro_kernel: MicroKernel) -> float:

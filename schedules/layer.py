@@ -131,6 +131,11 @@ class Layer:
     def is_padded(self) -> bool:
         return any(axis.is_padded for axis in self.axes)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Each row is one pixel of the input, though a stride may pass over others."""
+        return self.taps == 1 and not self.is_padded
+
     @cached_property
     def input_bytes(self) -> int:
         return 4 * self.batch * math.prod(int(axis.size) for axis in self.axes) * sum(self.channels)

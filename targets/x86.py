@@ -86,7 +86,8 @@ class X86(Cpu):
         return [(name, *FEATURES[name][1:]) for name in self.features]
 
     def llvm_options(self) -> dict[str, Any]:
-        attributes = [f"+{feature}" for feature in self.features] + ["-prefer-256-bit"]
+        # Without the last, LLVM splits a vpdpwssd in two to shorten its latency, which a tile has already hidden.
+        attributes = [f"+{feature}" for feature in self.features] + ["-prefer-256-bit", "+fast-dpwssd"]
         return {"kind": "llvm", "mtriple": self.triple, "mcpu": self.model, "mattr": attributes}
 
 

@@ -88,7 +88,7 @@ def quantise_weights(weights: Array, micro_kernel: MicroKernel) -> Array:
     blocks = _balanced_blocks(weights, channel_factors(weights)).swapaxes(1, 2)
     norms = np.sqrt(np.einsum("...kc,...kc->...c", blocks, blocks, dtype="float64"))[..., None, :]
     scales = np.maximum(norms / RIGHT_NORM, np.abs(blocks).max(-2, keepdims=True) / largest).astype("float32")
-    rounded = np.rint(blocks / np.where(scales > 0, scales, 1)).clip(-32767, 32767)
+    rounded = np.rint(blocks / np.where(scales > 0, scales, 1)).clip(-largest, largest)
     # No weight may become 0, or an infinite input would give NaN.
     integers = np.where(rounded == 0, np.sign(blocks), rounded).astype("int16")
     words = [scales]
@@ -104,14 +104,14 @@ def quantise_weights(weights: Array, micro_kernel: MicroKernel) -> Array:
 def quantise_pixel(
     code: Code, cpu: Cpu, micro_kernel: MicroKernel, pixel: Tensor, factors: Tensor, target: Tensor
 ) -> None:
-    """The same for the channels of one pixel. A block that is not finite gets a scale that makes its sums NaN."""
+    """The same for one pixel, with a row of `target` for each block. One that is not finite gets a scale of NaN."""
     channels = int(pixel.size)
     count, size = scaled_blocks(channels)
-    last, run = channels - (count - 1) * size, int(target.size) // count
+    last = channels - (count - 1) * size
 
     def quantise(block: Int, length: int) -> None:
         source, own = (x.view([length], None, block * size) for x in (pixel, factors))
-        _quantise_block(code, cpu, micro_kernel, source, own, target.view([run], None, block * run))
+        _quantise_block(code, cpu, micro_kernel, source, own, target.at(block))
 
     for block in code.loop(count - (last != size)):
         quantise(block, size)

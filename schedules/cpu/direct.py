@@ -258,7 +258,9 @@ class Scaled(Direct):
         return self.rows * (costs.scale_block * self.chunks * layer.taps * all_vectors + quantising)
 
     def operands(self, product: Product, width: int, stays_in_cache: bool) -> Operands:
-        return scaled_operands(product, width, self.micro_kernel(product.layer, product.site.options))
+        layer = product.layer
+        is_by_task = layer.is_pointwise and (self.splits == 1 or stays_in_cache)  # then none repeats another's work
+        return scaled_operands(product, width, self.micro_kernel(layer, product.site.options), is_by_task)
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,15 @@ class DirectKernel:
         is_one_total = not (product.layer.is_integer or operands.is_scaled or operands.micro_kernel.is_paired)
         is_long = is_one_total and may_be_long(self.depth)
         self.totals = self.code.scratch(self.partial.shape, dtype) if is_long else None
+        self.converted = None
+        if operands.convert:
+            shape = [choice.tiles, self.chunks, choice.rows, operands.runs[0]]
+            self.converted = self.code.scratch(shape, operands.micro_kernel.left)
 
     def block(self, group: Int, tiles: Int, rows_of: RowsOf, first: Int, end: Int) -> None:
         """Take `tiles` tiles through the panels from `first` up to `end`."""
+        if self.converted:
+            self._convert_rows(group, tiles, rows_of)
         sharers = tiles if self.product.layer.is_dynamic else self.choice.tiles
         self._share = self.code.index((sharers + (self.operands.weights.shape[-1] - 1)) // sharers)
         for panel, columns in panels(self.code, first, end, self.product.columns, self.width):
@@ -81,13 +87,28 @@ class DirectKernel:
             tiles = code.index((length + (height - 1)) // height)
             # Small weights stay in the L1 cache, and then going along the rows keeps the stores in order.
             is_small = 4 * self.product.layer.depth * self.product.layer.columns <= self.cpu.l1_bytes
-            step = min(2, self.choice.tiles) if is_small else self.choice.tiles if self.choice.copies_rows else tiles
+            step = self.choice.tiles if self.choice.copies_rows or self.converted or self.chunks > 1 else tiles
+            step = min(2, self.choice.tiles) if is_small else step
             for block in code.loop((tiles + (step - 1)) // step if step is not tiles else 1):
 
                 def rows_of(tile: Int) -> Callable[[Int], Int]:
                     return tile_rows(code, block * step + tile, height, start, start + length, is_tall=True)  # noqa: B023
 
                 self.block(0, code.index(smaller(tiles - block * step, step)), rows_of, 0, self.panel_count)
+
+    def _convert_rows(self, group: Int, tiles: Int, rows_of: RowsOf) -> None:
+        assert self.converted and self.operands.convert
+        code, (source,) = self.code, self.operands.sources(group)
+        with code.outlined():
+            for tile, row in code.grid(tiles, self.choice.rows):
+                image, *position = self._position(rows_of(tile)(row))
+                pixel = source.at(image, *(axis.source(i, 0) for axis, i in zip(self.product.axes, position)))
+                self.operands.convert(group, pixel, self.converted.at(tile).transposed([1, 0, 2]).at(row))
+
+    def _position(self, row: Int) -> list[Int]:
+        """The image, and the output along each axis."""
+        extents = [self.product.sources(0)[0].shape[0], *(axis.count for axis in self.product.axes)]
+        return [self.code.index(i) for i in unravel(self.code.index(row), extents)]
 
     def _tile(self, group: Int, rows_of: RowsOf, number: Int, panel: Int, columns: Int, chunk: Int) -> None:
         code, operands, lanes = self.code, self.operands, self.cpu.lanes
@@ -116,7 +137,7 @@ class DirectKernel:
         long_sums = self.totals and LongSums(tile, self.totals.at(slot), self.depth, chunk * weights.shape[0])
         previous = rows_of(number - 1) if self.choice.overlaps else row_of
         store_previous = functools.partial(self._store_row, partial, group, previous, panel, columns)
-        for left, first, steps in self._runs(group, row_of, chunk):
+        for left, first, steps in self._runs(group, row_of, number, chunk):
             right = weights.view([steps, weights.shape[1]], None, first * weights.shape[1])
             if operands.is_scaled:
                 steps -= trailing_words(micro_kernel)
@@ -185,20 +206,21 @@ class DirectKernel:
 
         return each_step
 
-    def _runs(self, group: Int, row_of: Callable[[Int], Int], chunk: Int) -> Iterator[tuple[list[Tensor], Int, Dim]]:
+    def _runs(
+        self, group: Int, row_of: Callable[[Int], Int], tile: Int, chunk: Int
+    ) -> Iterator[tuple[list[Tensor], Int, Dim]]:
         """For each source and tap: the rows' channels, the first step in the weights, and the number of steps."""
         code, axes, operands = self.code, self.product.axes, self.operands
         sources, kernel = operands.sources(group), [axis.kernel for axis in axes]
-        extents = [sources[0].shape[0], *(axis.count for axis in axes)]
-
-        def pixel(row: int) -> list[Int]:
-            return [code.index(i) for i in unravel(code.index(row_of(row)), extents)]
-
+        if self.converted:
+            rows = [self.converted.at(tile, chunk, row) for row in range(self.choice.rows)]
+            yield rows, 0, operands.runs[0] // operands.micro_kernel.depth
+            return
         if self.is_linear:
-            *line, along = pixel(0)
+            *line, along = self._position(row_of(0))
             pixels = [[*line, along + row] for row in range(self.choice.rows)]
         else:
-            pixels = [pixel(row) for row in range(self.choice.rows)]
+            pixels = [self._position(row_of(row)) for row in range(self.choice.rows)]
         corners = [[n, *(axis.source(i, 0) for axis, i in zip(axes, position))] for n, *position in pixels]
         padded = [i for i, axis in enumerate(axes) if axis.is_padded]
         # Integer zeros add nothing, so a tap that lies in the padding for the whole tile can be left out.

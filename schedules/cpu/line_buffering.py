@@ -7,7 +7,7 @@ next one now needs, into a buffer that keeps the few rows that the following ban
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from opsetc.dtypes import item_size
@@ -19,7 +19,7 @@ from opsetc.relay_ops.kernel import Expr, maximum, minimum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.choices import Algorithm, candidates, choose
 from opsetc.schedules.cpu.costs import spilled_share
-from opsetc.schedules.cpu.direct import Direct
+from opsetc.schedules.cpu.direct import Direct, PairedScaled, Scaled
 from opsetc.schedules.cpu.loops import smaller, vectors
 from opsetc.schedules.cpu.paired import Paired
 from opsetc.schedules.cpu.products import convolution, layer_with_options
@@ -187,9 +187,9 @@ def _writer(site: Site) -> Callable[[Int, Expr, Expr], None]:
         return write_lines
 
     product, (height, width) = convolution_product(site), output.shape[1:3]
-    settings = (x for x in candidates(layer_with_options(product), [Direct, Paired], site.options) if x.rows <= width)
-    best = next(settings)
-    kernel = (best if best.copies_rows else replace(best, chunks=1)).kernel(product, is_in_chain=True)
+    algorithms = [Direct, Paired, *[Scaled, PairedScaled] * product.layer.is_pointwise]
+    best = next(x for x in candidates(layer_with_options(product), algorithms, site.options) if x.rows <= width)
+    kernel = best.kernel(product, is_in_chain=True)
     return lambda image, first, end: kernel.rows((first + image * height) * width, (end - first) * width, int(width))
 
 

@@ -32,6 +32,7 @@ from opsetc.schedules.layer import Product
 from opsetc.targets.instructions import MicroKernel
 
 Rescale: TypeAlias = Callable[[Int, Int, Int, Int, Expr], Expr]  # (group, tap, channel, first column, weights)
+Convert: TypeAlias = Callable[[Int, Tensor, Tensor], None]  # (group, pixel, new pixel)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Operands:
     channel_factors: Tensor | None = None  # [groups, channels]: what blocks of i16 have moved from weights to inputs
     packed: PackedWeights | None = None  # if so, `weights` is one thread's room for one chunk, which `unpack` fills
     rescale: Rescale | None = None  # what `unpack` does to them
+    convert: Convert | None = None  # if so, `sources` are not yet in form: each task converts its own rows
 
     @property
     def is_scaled(self) -> bool:
@@ -161,10 +163,8 @@ def float_operands(
     return Operands(micro_kernel, product.sources, packed, runs)
 
 
-def _converted(
-    product: Product, channels: int, dtype: str, convert: Callable[[Int, Tensor, Tensor], None]
-) -> Callable[[Int], list[Tensor]]:
-    """A copy of the one source with `channels` channels, which `convert(group, pixel, new pixel)` fills first."""
+def _converted(product: Product, channels: int, dtype: str, convert: Convert) -> Callable[[Int], list[Tensor]]:
+    """A copy of the one source with `channels` channels, which `convert` fills first."""
     code, pixels = product.site.code, product.sources(0)[0].shape[:-1]
     copy = code.temporary([product.groups, *pixels, channels], dtype)
     for group, *pixel in outer_loops(code, [product.groups, *pixels]):
@@ -209,7 +209,7 @@ def integer_operands(product: Product, width: int, micro_kernel: MicroKernel) ->
     return Operands(micro_kernel, sources, weights, [run], fill, start)
 
 
-def scaled_operands(product: Product, width: int, micro_kernel: MicroKernel) -> Operands:
+def scaled_operands(product: Product, width: int, micro_kernel: MicroKernel, is_by_task: bool) -> Operands:
     """Both sides as i16, in blocks along the depth that each have a scale."""
     code, cpu, (channels,) = product.site.code, product.site.cpu, product.layer.channels
     count, size = scaled_blocks(channels)
@@ -217,13 +217,16 @@ def scaled_operands(product: Product, width: int, micro_kernel: MicroKernel) -> 
     factors = code.packed(shape, "float32", lambda x: channel_factors(product.by_taps(x)), product.weights)
 
     def convert(group: Int, pixel: Tensor, copy: Tensor) -> None:
-        quantise_pixel(code, cpu, micro_kernel, pixel, factors.at(group), copy)
+        blocks = copy if is_by_task else copy.view([count, run])
+        quantise_pixel(code, cpu, micro_kernel, pixel, factors.at(group), blocks)
         for block in code.loop(count * micro_kernel.is_paired):
-            add_paired_terms(code, cpu, micro_kernel, copy.view([count, run]).at(block))
+            add_paired_terms(code, cpu, micro_kernel, blocks.at(block))
 
     def matrix(weights: Value) -> Array:
         return quantise_weights(product.by_taps(weights.array()), micro_kernel)
 
-    sources = _converted(product, count * run, "int16", convert)
     weights = _packed(product, micro_kernel, width, count, product.layer.taps * run // 2, matrix)
+    if is_by_task:
+        return Operands(micro_kernel, product.sources, weights, [run], channel_factors=factors, convert=convert)
+    sources = _converted(product, count * run, "int16", convert)
     return Operands(micro_kernel, sources, weights, [run], channel_factors=factors)

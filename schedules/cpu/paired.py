@@ -16,7 +16,7 @@ import numpy as np
 from opsetc.dtypes import Array
 from opsetc.graph import Value
 from opsetc.relay_ops.core.movement import is_inside
-from opsetc.relay_ops.kernel import Expr, Tensor, const, lift, maths, select, unravel
+from opsetc.relay_ops.kernel import Expr, Tensor, const, lift, maths, select
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.schedules.cpu.direct import Direct
 from opsetc.schedules.cpu.direct_kernel import DirectKernel, RowsOf
@@ -156,7 +156,7 @@ class _Kernel(DirectKernel):
         code, axes, lanes = self.code, self.product.axes, self.cpu.lanes
         sources, merged = self.product.sources(group), _merged_taps(self.product.layer, self.chunks)
         kernel = [*(axis.kernel for axis in axes[:-1]), axes[-1].kernel // merged]
-        image, *position = map(code.index, unravel(number, [sources[0].shape[0], *(axis.count for axis in axes)]))
+        image, *position = self._position(number)
         padded = [i for i, axis in enumerate(axes) if axis.is_padded]
         squares = code.variable(const(0, "float32", lanes))
         for chunk in code.loop(self.chunks):

@@ -47,7 +47,7 @@ class Sparse(ProductAlgorithm):
 
     def fits(self, layer: Layer, options: Options) -> bool:
         cpu = options.cpu
-        is_pointwise = (layer.taps, layer.groups, len(layer.channels)) == (1, 1, 1) and not layer.is_padded
+        is_pointwise = layer.is_pointwise and layer.groups == len(layer.channels) == 1
         is_plain = layer.has_float_weights and not layer.is_strided and bool(cpu.intrinsics.compress)
         divides = (
             layer.depth % (cpu.lanes * self.chunks) == 0

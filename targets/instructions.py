@@ -30,7 +30,7 @@ class MicroKernel:
 
     def paired(self) -> "MicroKernel":
         """The same instruction in a `PairedTile`, which takes three steps with two of them and two additions."""
-        return replace(self, is_paired=True, cycles=self.cycles * 2 / 3, spare_registers=4)
+        return replace(self, is_paired=True, cycles=self.cycles * 2 / 3, spare_registers=2)
 
     @property
     def word_bytes(self) -> int:

@@ -44,6 +44,8 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) -> b
     spares = max(micro_kernel.spare_registers, cpu.spare_registers)
     if cpu.multiplies_by_lane:
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
+    if micro_kernel.is_paired and vectors > 2 and _is_tight(cpu, rows, vectors):
+        return False
     held = 2 * vectors if micro_kernel.is_paired else vectors if rows > 1 else 0
     return rows * vectors + held + spares <= cpu.registers
 
@@ -78,7 +80,8 @@ def step_cycles(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) ->
         pairs = -(-rows // 2)
         operations, left_loads, right_loads = pairs * (2 * vectors + 1), pairs, 2 * vectors
     multiplying, costs = operations * micro_kernel.cycles / cpu.fma_units, cpu.costs
-    busiest = max(multiplying, (left_loads + right_loads) / cpu.loads_a_cycle, cpu.fma_latency)
+    latency = cpu.fma_latency * (micro_kernel.cycles if micro_kernel.is_paired else 1)
+    busiest = max(multiplying, (left_loads + right_loads) / cpu.loads_a_cycle, latency)
     left_load = costs.paired_left_load if micro_kernel.is_paired else costs.left_load
     return busiest + left_load * left_loads + costs.right_load * vectors + costs.step
 
@@ -171,6 +174,11 @@ def pair_count(steps: int) -> int:
     return steps // 3
 
 
+def _is_tight(cpu: Cpu, rows: int, vectors: int) -> bool:
+    """Whether a `PairedTile` has no room to keep a pair of inputs. Each sum then steps to the next by a difference."""
+    return (rows + 2) * vectors + 4 > cpu.registers
+
+
 class PairedTile(RegisterTile):
     """`a0*b0 + a1*b1 = (a0 + b1)*(a1 + b0) - a0*a1 - b0*b1` (Winograd, 1968) trades a multiply-add for two additions.
 
@@ -189,16 +197,22 @@ class PairedTile(RegisterTile):
         assert isinstance(steps, int)
         code, lanes, pairs = self.code, self.cpu.lanes, pair_count(steps)
         add_product = in_place_multiply_add(code, self.cpu, self.micro_kernel)
+        is_tight, dtype = _is_tight(self.cpu, self.rows, len(self.starts)), self.micro_kernel.left
         taken = pairs if is_paired is True else code.let(select(is_paired, const(pairs, "int64"), 0))
         for i in code.loop(hidden_count(code, pairs) if is_paired is True else taken):
             for prefetch in prefetchers:
                 prefetch(3 * i, 3)
             firsts, seconds = ([self._right(right, k, start, lanes) for start in self.starts] for k in (i, pairs + i))
+            if is_tight:
+                firsts, seconds = (
+                    [x[0], *(code.let(b - a) for a, b in itertools.pairwise(x))] for x in (firsts, seconds)
+                )
             for row, source in enumerate(left):
-                a0, a1 = (code.let(self._words(source, k, 1).broadcast(lanes)) for k in (i, pairs + i))
+                a0, a1 = (code.let(self._words(source, k, 1).broadcast(lanes).bitcast(dtype)) for k in (i, pairs + i))
                 for start, b0, b1 in zip(self.starts, firsts, seconds):
-                    one, other = a0.bitcast(b1.dtype) + b1, a1.bitcast(b0.dtype) + b0
+                    one, other = code.let(a0 + b1), code.let(a1 + b0)
                     self.sums[row, start] = add_product(self[row, start], one, other)
+                    a0, a1 = (one, other) if is_tight else (a0, a1)
             self._steps(left, right, 2 * pairs + i, 1)
         for step in code.loop(3 * taken, steps):
             self._steps(left, right, step, 1)

@@ -118,7 +118,15 @@ def mobilenet_v3():
 
 def efficientnet_b0():
     """SiLU throughout, and squeeze-and-excitation in every block."""
-    stages = [(16, 1, 3, 1), (24, 2, 3, 2), (40, 2, 5, 2), (80, 3, 3, 2), (112, 3, 5, 1), (192, 4, 5, 2), (320, 1, 3, 1)]
+    stages = [
+        (16, 1, 3, 1),
+        (24, 2, 3, 2),
+        (40, 2, 5, 2),
+        (80, 3, 3, 2),
+        (112, 3, 5, 1),
+        (192, 4, 5, 2),
+        (320, 1, 3, 1),
+    ]
     layers, inputs = [block(3, 32, 3, 2, activation=nn.SiLU)], 32
     for outputs, count, kernel, stride in stages:
         for i in range(count):

@@ -27,6 +27,7 @@ FEW_CHANNELS = 8
 MOST_INPUTS, MOST_OUTPUTS = 8, 15
 SHORTEST_ROW = 8  # shorter ones are better vectorised across rows, by the ops' expansions
 SHORTEST_SIDE = 8  # of a matrix that is worth transposing by squares
+SHORTEST_FILTERED_LINE = 16
 ENTRIES = 256  # of a table of bytes
 
 
@@ -79,6 +80,16 @@ def _is_better_by_axes(node: Node) -> bool:
     lines = math.prod(axis.kernel for axis in outer)
     by_axes = last.stride * (lines + 2 + min(last.kernel / last.stride, 4 * math.log2(last.kernel)))
     return isinstance(channels, int) and (channels < FEW_CHANNELS or 1.5 * by_axes < lines * last.kernel)
+
+
+def _is_filter(node: Node) -> bool:
+    """Whether it has one group, a window, long lines, and no more channels than an image or a sound has."""
+    x, weights, _ = node.inputs
+    if not (x.dtype == "float32" and weights.foldable and weights.size != 0 and weights.shape[0] == 1):
+        return False
+    (outputs, inputs, *kernel), axis = map(int, weights.shape[1:]), windows_of(node)[-1]
+    is_thin = max(outputs, inputs) <= 4 and inputs * axis.stride <= 4 * outputs  # or the shuffles cost too much
+    return is_thin and math.prod(kernel) > 1 and not dims.certain(axis.count < SHORTEST_FILTERED_LINE)
 
 
 def _is_attention(node: Node) -> bool:
@@ -143,6 +154,7 @@ def _is_transpose(node: Node) -> bool:
 _CONVOLUTIONS = ("convolution", "integer_convolution")
 
 SMALL_GROUPS = Pattern(_CONVOLUTIONS, _has_small_groups, has_epilogue=True)
+FILTER = Pattern(("convolution",), _is_filter, has_epilogue=True)
 POOL = Pattern(("pool",), has_epilogue=True)
 SEPARABLE_POOL = Pattern(("pool",), _is_better_by_axes)
 CONVOLUTION = Pattern(_CONVOLUTIONS, _is_convolution, has_epilogue=True, absorbs=_convolution_absorbs)

@@ -178,6 +178,30 @@ class Site:
         finished = self._finish(result, lambda x: self._beside(x, row, column, result.lanes))
         self.outputs[0].store(self._output_offset(row, column), finished.broadcast(result.lanes))
 
+    def store_rows(self, row: Int, result: Expr) -> None:
+        """The same for results that run on through several short rows. They may end within one, which must exist."""
+        columns, lanes = int(self._finished.shape[-1]), result.lanes
+        rows = range(-(-lanes // columns))
+
+        def read(x: Value) -> Expr:
+            if x.shape == self._finished.shape and not self.is_fused(x):
+                return self.memory(x).load(row * columns, lanes)
+            if x.size == 1:
+                return self._beside(x, row, 0, 1)
+            if x.size == x.shape[-1]:
+                return self._beside(x, 0, 0, columns).shuffle([lane % columns for lane in range(lanes)])
+            first, *others = (self._beside(x, row + i, 0, columns).broadcast(columns) for i in rows)
+            return first.shuffle(range(lanes), *others)
+
+        finished = self.code.let(self._finish(result, read).broadcast(lanes))
+        if self.group.outputs[0] is self._finished:
+            self.outputs[0].store(row * columns, finished)
+            return
+        for i in range(lanes // columns):
+            self.outputs[0].store(
+                self._output_offset(row + i, 0), finished.shuffle(range(i * columns, (i + 1) * columns))
+            )
+
     def _finish(self, result: Expr, read: Callable[[Value], Expr]) -> Expr:
         return self.elementwise(self._finished, lambda x: result if x.node is self.anchor else read(x))
 

@@ -28,12 +28,15 @@ def group_shape(node: Node) -> tuple[int, int]:
     return (1, 1) if isinstance(node.op, Pool) else (int(node.inputs[1].shape[1]), int(node.inputs[1].shape[2]))
 
 
+def taps_by_outputs(weights: Array) -> Array:
+    """A convolution's weights as [taps, inputs of a group, all outputs]."""
+    groups, outputs, inputs, *kernel = weights.shape
+    return weights.reshape(groups * outputs, inputs, math.prod(kernel)).T
+
+
 def packed_taps(site: Site, dtype: str) -> Tensor:
     """A convolution's weights as [*kernel, inputs of a group, all outputs]."""
     source = site.tensor(site.anchor.inputs[1])
     groups, outputs, inputs, *kernel = map(int, source.shape)
-
-    def pack(weights: Array) -> Array:
-        return weights.reshape(groups * outputs, inputs, math.prod(kernel)).T.astype(dtype)
-
-    return site.code.packed([*kernel, inputs, groups * outputs], dtype, pack, source)
+    shape = [*kernel, inputs, groups * outputs]
+    return site.code.packed(shape, dtype, lambda weights: taps_by_outputs(weights).astype(dtype), source)

@@ -84,6 +84,7 @@ class CpuCosts:
     window_load: float = 0.2
     window_output: float = 2
     window_pressure: float = 0.06  # times the square of the outputs in registers
+    window_order: float = 2  # for an output, if channels go in blocks through what is not in cache, or the reverse
 
     # Line buffering, as shares of the arithmetic's time
     band_start: float = 0.1

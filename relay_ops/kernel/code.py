@@ -194,8 +194,9 @@ class Code(Writer):
         self._blocks[-1].append(tirx.IfThenElse(branch.condition, branch.then_case, _sequence(body)))
 
     @contextmanager
-    def repeat_while(self, condition: Expr) -> Iterator[None]:
-        with self._block(UNKNOWN_TRIPS) as body:
+    def repeat_while(self, condition: Expr, trips: int = UNKNOWN_TRIPS) -> Iterator[None]:
+        """`trips` is only for estimating the work."""
+        with self._block(trips) as body:
             yield
             self._emit(None, condition)
         self._emit(tirx.While(condition.tir, _sequence(body)), condition)

@@ -35,6 +35,7 @@ class CpuBackend(Backend):
     templates = (
         Template(patterns.SMALL_GROUPS, sliding.sliding),
         Template(patterns.SEPARABLE_POOL, separable_pooling.separable_pooling),
+        Template(patterns.FILTER, sliding.sliding),
         Template(patterns.POOL, sliding.sliding),
         Template(patterns.CONVOLUTION, products.convolution),
         Template(patterns.MATMUL, products.matmul),

@@ -1,11 +1,12 @@
 """A chain of layers, such as expand, depthwise and project, with only a few rows between them, which stay in cache.
 
 Each thread takes a strip of the last layer's rows. For each band of it, every layer computes just the rows that the
-next one now needs, into a buffer that keeps the few rows that the following band shares.
+next one now needs, into a ring buffer that keeps the few rows that the following band shares.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -15,15 +16,15 @@ from opsetc.graph import dims
 from opsetc.relay_ops.core.convolution import Conv
 from opsetc.relay_ops.core.movement import Transpose
 from opsetc.relay_ops.core.windows import Window, windows_of
-from opsetc.relay_ops.kernel import Expr, maximum, minimum
+from opsetc.relay_ops.kernel import Expr, lift, maximum, minimum, unravel
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.choices import Algorithm, candidates, choose
 from opsetc.schedules.cpu.costs import spilled_share
 from opsetc.schedules.cpu.direct import Direct, PairedScaled, Scaled
-from opsetc.schedules.cpu.loops import smaller, vectors
+from opsetc.schedules.cpu.loops import smaller
 from opsetc.schedules.cpu.paired import Paired
 from opsetc.schedules.cpu.products import convolution, layer_with_options
-from opsetc.schedules.cpu.sliding import SlidingKernel, sliding
+from opsetc.schedules.cpu.sliding import kernel_for, sliding
 from opsetc.schedules.options import Options
 from opsetc.schedules.patterns import FEW_CHANNELS
 from opsetc.schedules.products import convolution_product
@@ -85,12 +86,22 @@ class Chain:
     row_bytes: tuple[int, ...]  # of each stage's output
     weight_bytes: int
 
+    def new_rows(self, band: int) -> list[int]:
+        """The rows of each stage's output that a band adds to those of the band before."""
+        return [band * math.prod(window.stride for window in self.rows[i + 1 :]) for i in range(len(self.rows))]
+
     def buffer_rows(self, band: int) -> list[int]:
-        """The most rows of each stage's output that a band needs."""
-        counts = [band]
-        for window in self.rows[:0:-1]:
-            counts.insert(0, min((counts[0] - 1) * window.stride + window.span, int(window.size)))
-        return counts
+        """Those, and the ones that the next stage still needs."""
+        readers = zip(self.new_rows(band), self.rows[1:])
+        return [*(min(n + max(x.span - x.stride, 0), int(x.size)) for n, x in readers), band]
+
+    def lead(self, band: int) -> int:
+        """The bands that come before a strip's first, and only fill the buffers."""
+        ahead, most = 0, 0
+        for window, rows in zip(self.rows[:0:-1], self.new_rows(band)[-2::-1]):
+            ahead = (ahead - 1) * window.stride + window.span
+            most = max(most, -(-ahead // rows))
+        return most
 
     def working_set(self, band: int) -> int:
         return self.weight_bytes + sum(n * size for n, size in zip(self.buffer_rows(band), self.row_bytes))
@@ -136,35 +147,39 @@ def _write_chain(site: Site) -> None:
     choice = choose(site, chain, [Bands])
     sizes = chain.buffer_rows(choice.band)
     buffers = [code.scratch([count, dims.product(x.shape[2:])], x.dtype) for count, x in zip(sizes, between)]
-    for own in sites:
-        own.placed = {x: buffer.view(x.shape, None, origins[i]) for i, (x, buffer) in enumerate(zip(between, buffers))}
-    writers = list(map(_writer, sites))
+    for i, (x, buffer) in enumerate(zip(between, buffers)):
+        sites[i].placed[x] = buffer.view(x.shape, None, origins[i])
+        sites[i + 1].placed[x] = buffer.view(x.shape, None, 0 if _slides(sites[i + 1]) else origins[i])
+    writers = list(map(_writer, sites, chain.new_rows(choice.band), sizes, [None, *sizes]))
 
     height = int(chain.rows[-1].count)
     strip = -(-height // choice.strips)
     for image, number in code.parallel_grid(batch, -(-height // strip)):
-        held = [(code.variable(0), code.variable(0)) for _ in between]  # the range of rows in each buffer
+        lows = [code.let(lift(number * strip))]
+        for window in chain.rows[:0:-1]:
+            lows.insert(0, code.let(maximum(window.source(lows[0], 0), 0)))
+        done = list(map(code.variable, lows))  # the end of the rows that each stage has computed
         end = code.index(smaller((number + 1) * strip, height))
-        for step in code.loop((end - number * strip + (choice.band - 1)) // choice.band):
-            first = code.let(number * strip + step * choice.band)
-            ranges = [(first, code.let(minimum(first + choice.band, end)))]
+        for step in code.loop(-chain.lead(choice.band), (end - number * strip + (choice.band - 1)) // choice.band):
+            highs = [code.let(minimum(lows[-1] + (step + 1) * choice.band, end))]
             for window in chain.rows[:0:-1]:
-                low, high = window.source(ranges[0][0], 0), window.source(ranges[0][1] - 1, window.kernel - 1) + 1
-                ranges.insert(0, (code.let(maximum(low, 0)), code.let(minimum(high, window.size))))
-            for i, ((low, high), write) in enumerate(zip(ranges, writers)):
-                start: Expr = low
-                if i < len(between):
-                    (old_low, old_high), width = held[i], buffers[i].shape[1]
-                    start = code.let(maximum(low, old_high))
-                    with code.when(low != old_low):
-                        for row in code.loop(start - low):
-                            for column, lanes in vectors(code, width, site.cpu.lanes):
-                                buffers[i][row, column] = buffers[i].vector([row + low - old_low, column], lanes)
-                    old_low.set(low)
-                    old_high.set(high)
-                    origins[i] = -(low + image * between[i].shape[1]) * width
-                with code.when(start < high), code.outlined():
-                    write(image, start, high)
+                highs.insert(0, code.let(minimum(window.source(highs[0] - 1, window.kernel - 1) + 1, window.size)))
+            for i, (high, write) in enumerate(zip(highs, writers)):
+                with code.repeat_while(done[i] < high, trips=1):
+                    start, stop = code.let(done[i]), high
+                    if i < len(between):
+                        slot: Int = 0  # a pointwise reader takes all that the buffer holds, in one piece
+                        if _slides(sites[i + 1]):
+                            slot = code.index(unravel(start, [0, sizes[i]])[1])
+                            stop = code.let(minimum(high, start + (sizes[i] - slot)))
+                        origins[i] = (slot - start - image * between[i].shape[1]) * buffers[i].shape[1]
+                    with code.outlined():
+                        write(image, start, stop)
+                    done[i].set(stop)
+
+
+def _slides(site: Site) -> bool:
+    return site.group.template.write is sliding
 
 
 def _describe(site: Site) -> tuple[str, int]:
@@ -174,15 +189,15 @@ def _describe(site: Site) -> tuple[str, int]:
     return f"pool k{'x'.join(map(str, site.op.kernel))} s{'x'.join(map(str, site.op.strides))}", 0
 
 
-def _writer(site: Site) -> Callable[[Int, Expr, Expr], None]:
-    """Writes the code for some rows of one image."""
+def _writer(site: Site, band: int, most: int, ring: int | None) -> Callable[[Int, Expr, Expr], None]:
+    """Writes the code for some rows of one image: usually `band`, and at `most` so many. Its input has `ring` rows."""
     code, output = site.code, site.anchor.outputs[0]
-    if site.group.template.write is sliding:
-        lines = SlidingKernel(site)
+    if _slides(site):
+        lines = kernel_for(site, band, ring)
 
         def write_lines(image: Int, first: Expr, end: Expr) -> None:
-            for row in code.loop(first, end):
-                lines.line([image, row])
+            for block in code.loop(lines.blocks):
+                lines.strip([image], first, end - first, most, block)
 
         return write_lines
 

@@ -1,194 +1,116 @@
-"""Depthwise convolution, small groups and pooling: vectors of channels, and a run of outputs along the last axis."""
+"""Depthwise convolution, small groups and pooling: choosing their register tiles, and sharing out the work."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
-from opsetc.dtypes import BYTES, item_size
+from opsetc.dtypes import item_size
 from opsetc.graph import dims
-from opsetc.relay_ops.core.movement import is_inside
 from opsetc.relay_ops.core.pooling import Pool
 from opsetc.relay_ops.core.windows import windows_of
-from opsetc.relay_ops.kernel import Variable, const
-from opsetc.relay_ops.kernel.fold import combine, identity
-from opsetc.relay_ops.kernel.summation import BLOCK, BlockedSum
-from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
-from opsetc.schedules.choices import Algorithm, choose
-from opsetc.schedules.cpu.instructions import multiply
-from opsetc.schedules.cpu.loops import smaller, vectors
-from opsetc.schedules.cpu.register_tile import micro_kernel_for
+from opsetc.schedules.choices import Algorithm, candidates, choose
+from opsetc.schedules.cpu.loops import piece_length, smaller
+from opsetc.schedules.cpu.sliding_kernel import SlidingKernel, Vectors, lane_kernel, taps_at_once, uses_of
 from opsetc.schedules.layer import Layer
 from opsetc.schedules.options import Options
 from opsetc.schedules.products import convolution_product
 from opsetc.schedules.site import Site
-from opsetc.schedules.sliding_windows import blocked_taps, group_shape, packed_taps
 from opsetc.schedules.typical_sizes import typical
-from opsetc.targets import Cpu
-from opsetc.targets.instructions import MicroKernel
 
-MOST_UNROLLED_TAPS = 9
-MOST_UNROLLED_STEPS = 24  # taps times the inputs of a group
-MOST_EDGE_RUNS = 3  # runs that touch a static border get code of their own, with the tests resolved
-PIECE = 256  # outputs of a long line in one task
+# The multiply-adds of a tile of several lines, which are all written out. Longer code is slower on Zen 5, unless
+# vectors of several pixels would otherwise need a load for each.
+MOST_STEPS, MOST_STEPS_FOR_FEW_CHANNELS = 200, 400
+BLOCK_BYTES = 256  # of each pixel in a block of channels. With fewer, wide pixels use few sets of the cache (Zen 5).
+PIECE = 256  # vectors of a long line in one task
 
 
 @dataclass(frozen=True)
 class Sliding(Algorithm[Layer]):
     algorithm = "depthwise"
-    run: int  # outputs that are in registers together
+    run: int  # vectors of outputs along a line that are in registers together
+    lines: int = 1  # that are in registers together, and share the loads of their inputs
+    block: int = 0  # vectors of channels that go through a strip of lines together; by default all
 
     @classmethod
     def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
-        size = layer.sizes[-1]
-        yield from (cls(-(-size // -(-size // most))) for most in (2, 4, 6, 8, 10, 12, 16))
+        vectors = _vectors(layer, options)
+        size, block = vectors.along(layer.axes[-1]), BLOCK_BYTES // (vectors.lanes * item_size(layer.dtype))
+        for most, lines in itertools.product((2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20), (1, 2, 3, 4)):
+            yield from (cls(-(-size // -(-size // most)), lines, n) for n in (0, block) if n < vectors.count)
 
     def fits(self, layer: Layer, options: Options) -> bool:
-        kernel = layer.axes[-1].kernel
-        widens = (micro_kernel := _micro_kernel(layer.dtype, options.cpu)).left != micro_kernel.sums
-        sums = self.run * (3 if widens else 1)  # two each, and room for a long epilogue
-        return sums + (kernel if kernel <= MOST_UNROLLED_TAPS else 1) + 2 <= options.cpu.registers
+        *outer, axis = layer.axes
+        taps, weights = taps_at_once(axis, layer.channels[0]), 1
+        if self.lines > 1:
+            most = MOST_STEPS if _vectors(layer, options).pixels == 1 else MOST_STEPS_FOR_FEW_CHANNELS
+            is_short = self.lines * self.run * layer.depth <= most
+            if not (len(outer) == 1 and is_short and taps == axis.kernel and self.lines <= layer.sizes[0]):
+                return False
+            weights = max(map(len, uses_of(outer[0], self.lines, outer[0].kernel).values()))
+        widens = (micro_kernel := lane_kernel(layer.dtype, options.cpu)).left != micro_kernel.sums
+        sums = self.lines * self.run * (3 if widens else 1)  # two each, and room for a long epilogue
+        return sums + weights * taps + 2 <= options.cpu.registers
 
     def cycles(self, layer: Layer, options: Options) -> float:
-        axis, cpu, costs = layer.axes[-1], options.cpu, options.cpu.costs
-        loads = min(self.run * axis.kernel, (self.run - 1) * axis.stride + axis.span) + axis.kernel
-        busiest = max(self.run * axis.kernel / cpu.fma_units, loads / cpu.loads_a_cycle, cpu.fma_latency * axis.kernel)
-        one_row = busiest + costs.window_load * loads + costs.window_line
-        vector_count = -(-layer.groups * layer.columns // options.cpu.lanes)
-        runs = layer.rows / layer.sizes[-1] * -(-layer.sizes[-1] // self.run) * vector_count
-        outputs = costs.window_output * self.run + costs.window_pressure * self.run**2
-        return runs * (one_row * layer.depth / axis.kernel + outputs) / options.threads
+        (*outer, axis), cpu, costs = layer.axes, options.cpu, options.cpu.costs
+        vectors, taps = _vectors(layer, options), taps_at_once(axis, layer.channels[0])
+        passes = layer.depth / taps  # over a run of inputs, for each line of the tile
+        height = layer.sizes[-2] if outer else 1
+        shared = len(uses_of(outer[0], self.lines, outer[0].kernel)) / outer[0].kernel if outer else 1
+        inputs = len(uses_of(axis, self.run, taps, vectors.pixels)) * passes * shared
+        loads, outputs = inputs + self.lines * layer.depth, self.lines * self.run
+        busiest = max(outputs * layer.depth / cpu.fma_units, loads / cpu.loads_a_cycle, cpu.fma_latency * layer.depth)
+        extra = costs.window_load * loads + costs.window_line * passes * shared
+        extra += costs.window_output * outputs + costs.window_pressure * self.run**2
+        if bool(self.block) != _is_in_cache(layer, options):
+            extra += costs.window_order * outputs
+        tiles = layer.rows / layer.sizes[-1] / height * -(-height // self.lines) * -(-vectors.along(axis) // self.run)
+        return tiles * vectors.count * (busiest + extra) / options.threads
 
 
-def _micro_kernel(dtype: str, cpu: Cpu) -> MicroKernel:
-    """Each lane takes one product. Where no instruction for integers does that, bytes are quickest as f32."""
-    own = micro_kernel_for(cpu, "int16" if dtype in BYTES else dtype)
-    return own if own.depth == 1 else micro_kernel_for(cpu, "float32")
+def _is_in_cache(layer: Layer, options: Options) -> bool:
+    """Blocks of channels leave gaps in what they read, which the prefetchers of the outer caches do not follow."""
+    return layer.groups * layer.input_bytes * item_size(layer.dtype) / 4 <= options.cpu.l2_bytes * options.threads
+
+
+def _vectors(layer: Layer, options: Options) -> Vectors:
+    dtype = lane_kernel(layer.dtype, options.cpu).left
+    return Vectors.of(options.cpu, dtype, layer.groups * layer.columns, layer.columns, layer.axes[-1])
+
+
+def kernel_for(site: Site, band: int | None = None, ring: int | None = None) -> SlidingKernel:
+    """In a chain, which is tuned as a whole, it usually gets `band` lines at a time, and may read a `ring` of lines."""
+    if isinstance(site.op, Pool):
+        return SlidingKernel(site, min(typical(windows_of(site.anchor)[-1].count), 4), 1, 0, ring)
+    layer = convolution_product(site).layer
+    if band is None:
+        choice = choose(site, layer, [Sliding])
+    else:
+        if ring:  # it is priced as a layer of one band, whose input is in cache
+            down, axis = windows_of(site.anchor)
+            down = replace(down, size=(band - 1) * down.stride + down.span, before=0, after=0)
+            layer = replace(layer, batch=1, axes=(down, axis))
+        choice = next(x for x in candidates(layer, [Sliding], site.options) if band % x.lines == 0)
+    return SlidingKernel(site, choice.run, choice.lines, choice.block, ring)
 
 
 def sliding(site: Site) -> None:
-    kernel = SlidingKernel(site)
-    *leading, length = site.anchor.outputs[0].shape[:-1]
-    if typical(dims.product(leading)) >= 8 or dims.certain(length <= PIECE):
-        for line in site.code.parallel_grid(*leading):
-            kernel.line(line)
-        return
-    for *line, piece in site.code.parallel_grid(*leading, dims.ceildiv(length, PIECE)):  # type: ignore[assignment]
-        kernel.line(line, (piece * PIECE, smaller((piece + 1) * PIECE, length)))
-
-
-class SlidingKernel:
-    def __init__(self, site: Site) -> None:
-        self.site, self.code, self.x = site, site.code, site.tensor(site.anchor.inputs[0])
-        *self.outer, self.axis = windows_of(site.anchor)
-        self.shape = site.anchor.outputs[0].shape
-        self.zero_point = 0 if isinstance(site.op, Pool) else site.op.pad_value
-        if isinstance(site.op, Pool):
-            self.weights, self.kind, self.dtype, self.sum_type = None, site.op.kind, self.x.dtype, self.x.dtype
-            self.run = min(typical(self.axis.count), 4)
-        else:
-            self.micro_kernel = _micro_kernel(self.x.dtype, site.cpu)
-            self.dtype, self.sum_type = self.micro_kernel.left, self.micro_kernel.sums
-            self.weights = packed_taps(site, self.dtype)
-            self.kind = "sum"
-            self.run = choose(site, convolution_product(site).layer, [Sliding]).run
-        self.outputs, self.inputs = group_shape(site.anchor)
-        self.lanes = max(4 * site.cpu.lanes // item_size(self.dtype) // self.outputs, 1) * self.outputs  # whole groups
-        self.is_unrolled = self.axis.kernel <= min(MOST_UNROLLED_TAPS, MOST_UNROLLED_STEPS // self.inputs)
-
-    def line(self, index: Sequence[Int], part: tuple[Int, Int] | None = None) -> None:
-        """The outputs at `index` of all axes but the last two; of those, only `part` of the line if it is given."""
-        code, axis, run = self.code, self.axis, self.run
-        # The windows from `inner` up to `outer` lie wholly inside the input.
-        inner = dims.clamp(dims.ceildiv(axis.before, axis.stride), 0, axis.count)
-        outer = dims.clamp((axis.size + axis.before - axis.span) // axis.stride + 1, inner, axis.count)
-        if part is None and self.is_unrolled and dims.is_static(inner, outer, axis.before, axis.size):
-            starts = range(0, int(axis.count), run)
-            low, high = -(-int(inner) // run), int(outer) // run
-            plain = starts[low:high]
-            if len(starts) - len(plain) <= MOST_EDGE_RUNS:
-                for start in (*starts[:low], *plain[:1], *starts[max(low, high) :]):
-                    if start not in plain:
-                        self._run(index, start, min(run, int(axis.count) - start), is_guarded=True)
-                    elif start == plain[0]:
-                        for i in code.loop(len(plain)):
-                            self._run(index, code.index(i * run + start), run, is_guarded=False)
-                return
-        first, end = part or (0, axis.count)
-        position = code.variable(first, "int64")
-        with code.repeat_while(position < end):
-            here = code.let(position)
-            with code.when((here >= inner) & (here + run <= smaller(outer, end))):
-                self._run(index, here, run, is_guarded=False)
-                position.set(here + run)
-            with code.otherwise():
-                self._run(index, here, 1, is_guarded=True)
-                position.set(here + 1)
-
-    def _run(self, index: Sequence[Int], start: Int, count: int, is_guarded: bool) -> None:
-        code, axis = self.code, self.axis
-        first_row = code.index(dot([*index, start], contiguous_strides(self.shape[:-1])))
-        padded = [i for i, window in enumerate(self.outer) if window.is_padded]
-        is_unrolled = self.is_unrolled and (isinstance(start, int) or not is_guarded)
-        terms = blocked_taps(self.site.anchor)
-        is_by_lines = axis.kernel <= BLOCK  # counting the taps of a short line would cost as much as adding them
-        block = BLOCK // axis.kernel if is_by_lines else BLOCK
-        for channel, lanes in vectors(code, self.shape[-1], self.lanes):
-            totals = [code.variable(identity(self.kind, self.sum_type).broadcast(lanes)) for _ in range(count)]
-            blocks = BlockedSum(code, self.kind, [total.cell for total in totals], terms, lanes, block)
-            for taps in code.grid(*(window.kernel for window in self.outer)):
-                position = [code.index(window.source(i, tap)) for window, i, tap in zip(self.outer, index[1:], taps)]
-                with code.when(is_inside(position, self.x.shape[1:], padded)):
-                    where = ([index[0], *position], taps, channel, lanes)
-                    if is_unrolled:
-                        self._add(totals, start, range(axis.kernel), 0, *where)
-                    else:
-                        for tap in code.loop(axis.kernel):
-                            with code.when(is_inside([axis.source(start, tap)], [axis.size], [0] * is_guarded)):
-                                self._add(totals, start, range(1), tap, *where)
-                            if not is_by_lines:
-                                blocks.step()
-                    if is_by_lines:
-                        blocks.step()
-            blocks.finish()
-            for i, total in enumerate(totals):
-                self.site.store(first_row + i, channel, total.astype(self.site.anchor.outputs[0].dtype))
-
-    def _add(
-        self,
-        totals: list[Variable],
-        start: Int,
-        offsets: range,
-        tap: Int,
-        line: list[Int],
-        taps: Sequence[Int],
-        channel: Int,
-        lanes: int,
-    ) -> None:
-        """Add the taps at `offsets` from `tap`. Each input is loaded once, for all the outputs that it reaches."""
-        code, axis = self.code, self.axis
-        corner = axis.source(start, tap)
-        row = self.x.at(*line, corner, channel // self.outputs * self.inputs)
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for i, k in np.ndindex(len(totals), len(offsets)):
-            uses.setdefault(i * axis.stride + k * axis.dilation, []).append((i, k))
-        groups = lanes // self.outputs
-        for source in range(self.inputs):  # each lane takes that input of its own group
-            picks = [lane // self.outputs * self.inputs + source for lane in range(lanes)]
-            weights = (
-                [code.let(self.weights.vector([*taps, tap + k, source, channel], lanes)) for k in offsets]
-                if self.weights
-                else []
-            )
-            for distance, users in sorted(uses.items()):
-                if isinstance(corner, int) and isinstance(axis.size, int) and not 0 <= corner + distance < axis.size:
-                    continue
-                loaded = row.load(distance * self.x.strides[-2], groups * self.inputs).astype(self.dtype)
-                element = loaded.broadcast(lanes) if loaded.lanes == 1 else loaded.shuffle(picks)
-                element = code.let(element - const(self.zero_point, self.dtype) if self.zero_point else element)
-                for i, k in users:
-                    term = multiply(self.site.cpu, self.micro_kernel, element, weights[k]) if weights else element
-                    totals[i].set(term + totals[i] if weights else combine(self.kind, totals[i], term))
+    """A task takes one block of channels through a strip of lines, whose other blocks follow while it is in cache."""
+    kernel, code = kernel_for(site), site.code
+    *leading, height, length, _ = kernel.shape
+    room, rows = site.cpu.l2_bytes // 2, typical(dims.product([*leading, height]))
+    pixel_bytes = typical(kernel.x.shape[-1] * kernel.down.stride * kernel.axis.stride) * item_size(kernel.x.dtype)
+    piece = int(dims.round_up(PIECE, kernel.run)) * kernel.vectors.pixels
+    is_cut = not dims.certain(length <= piece) and (rows < 8 or typical(length) * pixel_bytes > room)
+    line_bytes = (min(piece, typical(length)) if is_cut else typical(length)) * pixel_bytes
+    strips = -(-typical(height) * line_bytes // room)
+    if typical(dims.product(leading)) < site.options.threads:
+        strips = int(dims.round_up(strips, site.options.threads))
+    strip = int(dims.round_up(-(-typical(height) // strips), kernel.lines))
+    extents = [dims.ceildiv(height, strip), dims.ceildiv(length, piece) if is_cut else 1, kernel.blocks]
+    for *index, number, part, block in code.parallel_grid(*leading, *extents):
+        ends = (part * piece, smaller((part + 1) * piece, length)) if is_cut else None
+        kernel.strip(index, code.index(number * strip), piece_length(code, height, number, strip), strip, block, ends)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import opsetc
@@ -130,6 +130,7 @@ def test_a_named_cpu_gets_nothing_that_is_not_checked_for(monkeypatch):
 @settings(max_examples=10)
 @given(windows(), st.sampled_from([1, 3, 10, 16, 39]), st.sampled_from([1, 5, 32, 70]), st.booleans(), targets)
 def test_direct_convolution(axes, channels, columns, is_dynamic, target):
+    assume(max(channels, columns) > 4 or (axes[-1].count < 16 and not is_dynamic))  # filters slide instead
     build, arrays, shapes = layer(axes, channels, columns, is_dynamic=is_dynamic)
     check_candidates(build, *arrays, algorithm="direct", target=target, shapes=shapes, seed=channels + columns)
 

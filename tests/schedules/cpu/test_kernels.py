@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import opsetc
@@ -40,6 +40,7 @@ column_counts = st.sampled_from([16, 21, 48, 70])
     targets,
 )
 def test_direct_convolution(axes, channels, columns, batch, is_dynamic, target):
+    assume(max(channels, columns) > 4 or (axes[-1].count < 16 and not is_dynamic))  # filters slide instead
     build, arrays, shapes = layer(axes, channels, columns, batch=batch, is_dynamic=is_dynamic)
     check_candidates(build, *arrays, algorithm="direct", target=target, shapes=shapes, seed=channels + columns)
 

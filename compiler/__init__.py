@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from opsetc.compilation import compile
     from opsetc.graph.model import Model
     from opsetc.importers import read
+    from opsetc.importers.pixels import with_pixels
     from opsetc.interpreter import interpret
     from opsetc.opsets.element_types import Type
     from opsetc.opsets.factory import NodeFactory
@@ -52,6 +53,7 @@ _HOMES = {
     "tune": "tuning.tuner",
     "Type": "opsets.element_types",
     "verify": "verification",
+    "with_pixels": "importers.pixels",
 }
 _MODULES = ("nnapi", "onnx_backend", "testing", *ALIASES)
 
@@ -81,6 +83,7 @@ __all__ = [
     "to_relax",
     "tune",
     "verify",
+    "with_pixels",
 ]
 
 IMPORTED_AT_NS = time.time_ns()  # a source file that is newer may differ from the code that runs

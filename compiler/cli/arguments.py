@@ -52,6 +52,13 @@ StatePairs = Annotated[
 Signature = Annotated[
     str | None, typer.Option(metavar="NAME", help="The signature of a TFLite model; by default serving_default.")
 ]
+Pixels = Annotated[
+    str | None, typer.Option("--pixels", "--with-pixels", metavar="INPUT", help="Take this image as uint8[N,H,W,C].")
+]
+Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="With --pixels, of pixel / 255; by default 0.")]
+Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="With --pixels, of pixel / 255; by default 1.")]
+Colours = Annotated[str | None, typer.Option(metavar="rgb|bgr|grey|nv12", help="With --pixels; by default rgb.")]
+Layout = Annotated[str | None, typer.Option(metavar="nchw|nhwc", help="With --pixels, if the model does not show it.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz of inputs, or an .npy for each."),
@@ -79,6 +86,24 @@ def parse_state(texts: list[str] | None) -> State | None:
     if wrong := [text for text in texts if "=" not in text]:
         raise typer.BadParameter(f"{wrong[0]!r} is not a pair such as h=next_h; `cache` cannot be mixed with pairs")
     return {name: output for name, _, output in (text.partition("=") for text in texts)}
+
+
+def with_pixels(
+    model: "opsetc.Model", name: str | None, mean: str | None, std: str | None, colours: str | None, layout: str | None
+) -> "opsetc.Model":
+    """`opsetc.with_pixels`, if its flags were given."""
+    given = {"mean": mean, "std": std, "colours": colours, "layout": layout}
+    options: dict[str, Any] = {key: text for key, text in given.items() if text is not None}
+    if name is None:
+        if options:
+            raise typer.BadParameter(f"--{next(iter(options))} needs --pixels, with the name of the input")
+        return model
+    for key in options.keys() & {"mean", "std"}:
+        try:
+            options[key] = [float(word) for word in options[key].strip("[]() ").split(",")]
+        except ValueError:
+            raise typer.BadParameter(f"--{key} takes numbers such as 0.5,0.5,0.5, not {options[key]!r}") from None
+    return opsetc.with_pixels(model, name, **options)
 
 
 def is_model(path: Path) -> bool:

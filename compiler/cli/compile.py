@@ -7,20 +7,26 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Colours,
     InputTensors,
+    Layout,
+    Mean,
     ModelPath,
     OutputTensors,
+    Pixels,
     Precision,
     PrecisionOption,
     Records,
     Shapes,
     Signature,
     StatePairs,
+    Std,
     Target,
     Threads,
     parse_shapes,
     parse_state,
     refuse_to_overwrite,
+    with_pixels,
 )
 from opsetc.depfile import write_depfile
 from opsetc.progress import report, shown
@@ -42,6 +48,11 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    pixels: Pixels = None,
+    mean: Mean = None,
+    std: Std = None,
+    colours: Colours = None,
+    layout: Layout = None,
     depfile: Annotated[
         Path | None, typer.Option(help="Also write the files that were read, as a rule for Make, Ninja or CMake.")
     ] = None,
@@ -62,6 +73,7 @@ def command(
         read = opsetc.read(
             model, shapes, output_tensor or None, parse_state(state), inputs=input_tensor, signature=signature
         )
+        read = with_pixels(read, pixels, mean, std, colours, layout)
         sources = {model, *read.data_files, *([records] if records else [])}
         module = opsetc.compile(read, target, None, precision.value, records, threads, name)
         refuse_to_overwrite(output, *sources)

@@ -7,15 +7,21 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Colours,
     InputTensors,
+    Layout,
+    Mean,
     ModelPath,
     OutputTensors,
+    Pixels,
     Shapes,
     Signature,
     StatePairs,
+    Std,
     ir_files,
     parse_shapes,
     parse_state,
+    with_pixels,
 )
 
 
@@ -30,12 +36,18 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    pixels: Pixels = None,
+    mean: Mean = None,
+    std: Std = None,
+    colours: Colours = None,
+    layout: Layout = None,
 ) -> None:
     """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
     output = output or destination or Path(f"{model.stem}.xml")
     read = opsetc.read(
         model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
     )
+    read = with_pixels(read, pixels, mean, std, colours, layout)
     xml, weights_file = ir_files(output, read)
     read.save(output)
     print(f"wrote {xml} and {weights_file}")

@@ -7,19 +7,25 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Colours,
     Inputs,
     InputTensors,
+    Layout,
+    Mean,
     OutputTensors,
+    Pixels,
     Precision,
     PrecisionOption,
     Shapes,
     Signature,
     StatePairs,
+    Std,
     Target,
     Threads,
     parse_shapes,
     parse_state,
     shape_option,
+    with_pixels,
 )
 from opsetc.tuning.rpc_services import DEFAULT_KEY
 
@@ -44,6 +50,11 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    pixels: Pixels = None,
+    mean: Mean = None,
+    std: Std = None,
+    colours: Colours = None,
+    layout: Layout = None,
     ssh: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST", help="Measure on this host, which needs only a shell. Repeatable."),
@@ -78,6 +89,7 @@ def command(
         graph = opsetc.read(
             model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
         )
+        graph = with_pixels(graph, pixels, mean, std, colours, layout)
         feeds = arrays.read_inputs(input, graph.inputs) if input else None
         common: dict[str, Any] = {"target": target, "threads": threads, "precision": precision.value}
         common |= {"minutes": minutes, "records": records, "typical": usual, "inputs": feeds}

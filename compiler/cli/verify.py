@@ -2,24 +2,30 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Colours,
     Inputs,
     InputTensors,
+    Layout,
+    Mean,
     ModelPath,
     OutputTensors,
+    Pixels,
     Precision,
     Records,
     Shapes,
     Signature,
     StatePairs,
+    Std,
     Threads,
     parse_shapes,
     parse_state,
+    with_pixels,
 )
 
 
@@ -46,6 +52,11 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    pixels: Pixels = None,
+    mean: Mean = None,
+    std: Std = None,
+    colours: Colours = None,
+    layout: Layout = None,
     every_tensor: Annotated[
         bool, typer.Option("--every-tensor", help="Compare the inner tensors even if the outputs agree.")
     ] = False,
@@ -68,22 +79,28 @@ def command(
         show(early.headline, *early.output_lines)
 
     shapes, files = parse_shapes(shape, are_numbers=bool(library)), [*(arrays or ()), *(input or ())]
+    source: Path | opsetc.Model = model
+    reading: dict[str, Any] = {
+        "shapes": shapes,
+        "outputs": output_tensor,
+        "state": parse_state(state),
+        "signature": signature,
+    }
     feeds = None
-    if files:
-        read = opsetc.read(model, shapes, output_tensor, parse_state(state), inputs=input_tensor, signature=signature)
-        feeds = read_inputs(files, read.inputs)
+    if files or any((pixels, mean, std, colours, layout)):
+        read = with_pixels(opsetc.read(model, inputs=input_tensor, **reading), pixels, mean, std, colours, layout)
+        feeds = read_inputs(files, read.inputs) if files else None
+        if pixels:
+            source, reading, input_tensor = read, {}, None
     result = opsetc.verify(
-        model,
+        source,
         feeds,
+        **reading,
+        input_tensors=input_tensor,
         target=target,
-        shapes=shapes,
         precision=precision.value if precision else None,
         records=records,
         threads=threads,
-        input_tensors=input_tensor,
-        outputs=output_tensor,
-        state=parse_state(state),
-        signature=signature,
         reference=reference.value,
         library=library,
         every_tensor=every_tensor,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -114,6 +114,13 @@ class Model:
         """This model with the shapes of some inputs set, and every type inferred again."""
         if not shapes:
             return self
+        with located(self.path):
+            return self.with_parameters(set_shapes(self.graph.parameters, by_name(self.inputs, shapes)))
+
+    def with_parameters(
+        self, parameters: Sequence[Value], prepare: Callable[..., Sequence[Value]] = lambda *given: given
+    ) -> Model:
+        """This model with new inputs in place of its own, from which `prepare` makes what its nodes read."""
         new = {value: value for value in self.tensors.values() if value.foldable}
 
         def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
@@ -121,9 +128,7 @@ class Model:
             new.update(zip(node.outputs, outputs))
             return outputs
 
-        with located(self.path):
-            parameters = set_shapes(self.graph.parameters, by_name(self.inputs, shapes))
-            graph = Graph.trace(parameters, partial(self.graph.inline, visit=copied))
+        graph = Graph.trace(parameters, lambda *given: self.graph.inline(*prepare(*given), visit=copied))
         new.update(zip(self.graph.parameters, parameters))
         tensors = {name: new[value] for name, value in self.tensors.items() if value in new}
         return Model.of(graph, self.output_names, self.name, self.path, tensors, self.data_files)

@@ -106,9 +106,10 @@ class Code(Writer):
     def preparing(self) -> Iterator[None]:
         """What is written inside runs once, when the library's first context is made."""
         self._finish_kernel(1)
-        first = len(self.kernels)
+        first, waiting, self._locals = len(self.kernels), self._locals, []
         yield
         self._finish_kernel(1)
+        self._locals = waiting  # those declared ahead of any statement are for the kernel that follows
         self.kernels[first:] = [replace(kernel, is_preparation=True) for kernel in self.kernels[first:]]
 
     def temporary(self, shape: Sequence[Dim], dtype: str) -> Tensor:

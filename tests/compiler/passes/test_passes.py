@@ -170,6 +170,15 @@ def test_inverted_residuals_run_by_bands(kernel, stride, height, width, is_chain
     assert ("bands" in [x.get("algorithm") for x in kernels]) == is_chained
 
 
+def test_bands_may_have_weights_that_are_widened_when_the_library_loads():
+    def build(x):
+        weights = ops.convert(ops.constant(noise(64, 128, 1, 1).astype("float16")), "f32")
+        return depthwise(ops.relu(ops.convolution(x, weights, [1, 1], [0, 0], [0, 0], [1, 1])), 3, 2)
+
+    _, kernels = compiled(build, noise(1, 128, 60, 68))
+    assert "bands" in [x.get("algorithm") for x in kernels]
+
+
 def test_quantised_layers_stay_in_eight_bits():
     text = """
     <ir_version: 8, opset_import: ["": 17]>

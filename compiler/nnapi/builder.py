@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from opsetc import limits
 from opsetc.errors import ModelError, located
 from opsetc.graph import Graph, Value, constant, dims, parameter, require
 from opsetc.graph.model import Model
@@ -16,8 +17,8 @@ from opsetc.graph.tracing import budget, budgeted, named
 from opsetc.importers.tflite.layers import SAME, VALID
 from opsetc.importers.tflite.tensors import Quantization, Tensor
 from opsetc.nnapi.forms import Slot, match
-from opsetc.nnapi.operands import Operand, OperandCode, PaddingCode
-from opsetc.nnapi.operations import OPERATIONS, Operation
+from opsetc.nnapi.operands import Operand, OperandCode, PaddingCode, Referenced
+from opsetc.nnapi.operations import OPERATIONS, UNSUPPORTED, Operation
 from opsetc.nnapi.translation import Call
 from opsetc.relay_ops.core.shapes import reshape
 from opsetc.relay_ops.core.windows import channels_first, channels_last
@@ -68,6 +69,16 @@ class ModelBuilder:
             is_omitted = value is None or (isinstance(value, bytes) and not value)
             self._operands[index] = replace(operand, value=None if is_omitted else operand.array(value))
 
+    def set_operand_value_from_model(self, index: int, model: ModelBuilder | Model) -> None:
+        """Make a MODEL operand, for IF or WHILE, stand for a finished model, or for a builder as it is now."""
+        (operand,) = self._look_up([index])
+        with located(f"operand {index}"):
+            require(operand.code == OperandCode.MODEL, f"only a MODEL can stand for a model, not {operand.code.name}")
+            require(isinstance(model, ModelBuilder | Model), f"a {type(model).__name__} is no model or builder")
+            referenced = model._referenced() if isinstance(model, ModelBuilder) else _inlined(model.graph)
+            limits.check_depth(referenced.depth)
+            self._operands[index] = replace(operand, model=referenced)
+
     def set_operand_symm_per_channel_quant_params(self, index: int, channel_dim: int, scales: Sequence[float]) -> None:
         (operand,) = self._look_up([index])
         with located(f"operand {index}"):
@@ -75,7 +86,10 @@ class ModelBuilder:
             self._operands[index] = replace(operand, quantization=Quantization.of(scales, 0, channel_dim))
 
     def add_operation(self, type: int, inputs: Iterable[int], outputs: Iterable[int]) -> None:
-        require(isinstance(type, Integral) and type in OPERATIONS, f"the operation code {type!r} is not supported")
+        if not (isinstance(type, Integral) and type in OPERATIONS):
+            name = UNSUPPORTED.get(type) if isinstance(type, Integral) else None
+            problem = f"{name} is not supported" if name else f"{type!r} is no operation code"
+            raise ModelError(f"operation {len(self._steps)}: {problem}")
         operation = OPERATIONS[type]
         with located(f"operation {len(self._steps)} ({operation.name})"):
             inputs, outputs = _integers(inputs, "the inputs"), _integers(outputs, "the outputs")
@@ -95,25 +109,37 @@ class ModelBuilder:
     @budgeted()
     def finish(self, name: str = "") -> Model:
         """The model, for `opsetc.compile` and the rest. The builder stays as it is."""
-        require(len(self._outputs) > 0, "the model has no outputs; call identify_inputs_and_outputs first")
-        budget().expect_nodes(len(self._steps))
-        order, operands = self._ordered_steps(), self._retyped_operands()
+        whole, operands = self._referenced(), self._retyped_operands()
+        budget().expect_nodes(whole.size)
+        inputs = [operands[index] for index in self._inputs]
+        parameters = [parameter([size or dims.symbol() for size in x.dimensions], x.code.dtype, x.name) for x in inputs]
+        graph = Graph.trace(parameters, lambda *arguments: whole.build(arguments))
+        return Model.of(graph, [operands[index].name for index in self._outputs], name)
 
-        def build(*parameters: Value) -> list[Value]:
+    def _referenced(self) -> Referenced:
+        """The model as it is now, whatever is added later."""
+        require(len(self._outputs) > 0, "the model has no outputs; call identify_inputs_and_outputs first")
+        steps = {position: self._steps[position] for position in self._ordered_steps()}
+        operands, inputs, outputs = self._retyped_operands(), self._inputs, self._outputs
+        require(all(operands[i].code != OperandCode.MODEL for i in inputs), "a MODEL cannot be an input of a model")
+
+        def build(arguments: Sequence[Value | None]) -> list[Value]:
+            require(len(arguments) == len(inputs), f"the model takes {len(inputs)} inputs, got {len(arguments)}")
             values = {i: constant(x.value) for i, x in enumerate(operands) if x.value is not None}
-            values.update(zip(self._inputs, parameters))
-            for position in order:
-                step = self._steps[position]
+            for index, x in zip(inputs, arguments):
+                if x is not None:
+                    values[index] = _as_operand(x, operands[index], f"the model is given {x}, but its operand {index}")
+            for position, step in steps.items():
                 with named(f"operation {position}", step.operation.name):
                     values.update(zip(step.outputs, _results(step, operands, values)))
                     keep_checks()
-            for index in self._outputs:
+            for index in outputs:
                 require(index in values, f"no operation writes operand {index}, which is an output of the model")
-            return [values[index] for index in self._outputs]
+            return [values[index] for index in outputs]
 
-        inputs = [operands[index] for index in self._inputs]
-        parameters = [parameter([size or dims.symbol() for size in x.dimensions], x.code.dtype, x.name) for x in inputs]
-        return Model.of(Graph.trace(parameters, build), [operands[index].name for index in self._outputs], name)
+        called = [model for step in self._steps for index in step.inputs if (model := operands[index].model)]
+        size, depth = sum(model.size for model in called), max((model.depth for model in called), default=0)
+        return Referenced(build, len(outputs), len(steps) + size, depth + 1)
 
     def _look_up(self, indices: Sequence[int]) -> list[Operand]:
         for index in indices:
@@ -130,13 +156,16 @@ class ModelBuilder:
         for position, step in enumerate(self._steps):
             for index in step.outputs:
                 is_free = index not in given and index not in writers
-                require(is_free, f"operation {position} writes operand {index}, which has a value already")
+                require(is_free, f"{self._title(position)} writes operand {index}, which has a value already")
                 writers[index] = position
         needs = {i: [writers[x] for x in step.inputs if x in writers] for i, step in enumerate(self._steps)}
         try:
             return list(graphlib.TopologicalSorter(needs).static_order())
         except graphlib.CycleError as error:
-            raise ModelError(f"the operations {sorted(set(error.args[1]))} form a cycle") from None
+            raise ModelError(f"there is a cycle through {', '.join(map(self._title, error.args[1][1:]))}") from None
+
+    def _title(self, position: int) -> str:
+        return f"operation {position} ({self._steps[position].operation.name})"
 
     def _retyped_operands(self) -> list[Operand]:
         """The deprecated comparisons and logical operations date from before BOOL8, so models declare other types."""
@@ -146,6 +175,16 @@ class ModelBuilder:
             for index in step.outputs + [i for i in step.inputs if is_logical and i in self._inputs]:
                 operands[index] = replace(operands[index], code=OperandCode.TENSOR_BOOL8, quantization=None)
         return operands
+
+
+def _inlined(graph: Graph) -> Referenced:
+    def build(arguments: Sequence[Value | None]) -> list[Value]:
+        given = [x for x in arguments if x is not None]
+        fits = [(x.dtype, x.rank) for x in given] == [(x.dtype, x.rank) for x in graph.parameters]
+        require(fits and len(given) == len(arguments), f"the model takes {list(graph.parameters)}, not {given}")
+        return list(graph.inline(*given))
+
+    return Referenced(build, len(graph.results), len(graph.nodes), 1)
 
 
 def _integers(numbers: Any, what: str) -> list[int]:
@@ -158,10 +197,14 @@ def _call(step: _Step, operands: Sequence[Operand], values: dict[int, Value]) ->
     call = Call(step.operation.builtin, {}, {}, [], [operands[index].declaration() for index in step.outputs])
     for slot, index in zip(step.slots, step.inputs):
         what = f"operand {index} ({slot.name})"
-        if index not in values:
+        call.operands.append(operands[index].declaration().holding(values[index]) if index in values else None)
+        if model := operands[index].model:
+            call.models[slot.name] = model
+            continue
+        if not (tensor := call.operands[-1]):
             require(slot.optional, f"{what} has no value")
             continue
-        call.tensors[slot.name] = operands[index].declaration().holding(values[index])
+        call.tensors[slot.name] = tensor
         if slot.kind == "...":
             call.listed.append(call.tensors[slot.name])
         elif slot.is_constant:
@@ -169,7 +212,7 @@ def _call(step: _Step, operands: Sequence[Operand], values: dict[int, Value]) ->
             number = values[index].array(what).item()
             call.options[slot.name] = bool(number & 0xFF) if slot.kind == ":b" else number
     if "activation" in call.options:
-        codes = (0, 1, 2, 3, 4, 6) if "LSTM" in call.builtin or call.builtin == "RNN" else (0, 1, 2, 3)
+        codes = (0, 1, 2, 3, 4, 6) if call.builtin.endswith(("LSTM", "RNN", "SVDF")) else (0, 1, 2, 3)
         require(call.options["activation"] in codes, f"the activation must be one of {codes}")
         call.options["fused_activation_function"] = call.options["activation"]
     if "padding" in call.options:
@@ -185,11 +228,14 @@ def _results(step: _Step, operands: Sequence[Operand], values: dict[int, Value])
             require_rank(call["x"], 4)
             call.tensors["x"] = Tensor(channels_last(call["x"]), call.tensors["x"].quantization)
         results = [channels_first(y) if is_nchw else y for y in step.operation.translate(call)]
-        for index, result in zip(step.outputs, results):
-            declared = operands[index]
-            fits = result.dtype == declared.code.dtype and declared.fits(result.shape)
-            require(fits, f"gives {result}, but operand {index} is {declared.code.name} {list(declared.dimensions)}")
+        return [_as_operand(y, operands[i], f"gives {y}, but operand {i}") for i, y in zip(step.outputs, results)]
     except ModelError as error:
+        if any(operands[index].model for index in step.inputs):  # the error may name an operation of that model
+            raise
         raise ModelError(f"{error.cause}; {step.operation.usage}") from None
-    declared_shapes = (operands[index].dimensions for index in step.outputs)
-    return [y if y.rank else reshape(y, [1] * len(shape)) for y, shape in zip(results, declared_shapes)]
+
+
+def _as_operand(x: Value, declared: Operand, subject: str) -> Value:
+    fits = x.dtype == declared.code.dtype and declared.fits(x.shape)
+    require(fits, f"{subject} is {declared.code.name} {list(declared.dimensions)}")
+    return x if x.rank else reshape(x, [1] * len(declared.dimensions))

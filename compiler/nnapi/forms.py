@@ -3,6 +3,7 @@
 x         a tensor                         n:i, n:f, n:b   a constant integer, float or boolean
 x...      one or more tensors              n[]             int32 numbers, which may arrive at run time
 x?        it may be left without a value   n:any           a scalar or a tensor
+                                           m:model         another model
 """
 
 from __future__ import annotations
@@ -29,6 +30,8 @@ class Slot(NamedTuple):
     def takes(self, operand: Operand, strict: bool) -> bool:
         """Unless `strict`, any integer will do for a boolean, since ONE reads only its first byte."""
         dtype = operand.code.dtype
+        if "model" in (dtype, self.kind[1:]):
+            return dtype == self.kind[1:]
         if self.is_constant:
             is_flag = self.kind == ":b" and not strict and "int" in dtype
             return (dtype in _CONSTANT_TYPES[self.kind] or is_flag) and max(operand.dimensions, default=1) <= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from opsetc.dtypes import Array
 from opsetc.errors import ModelError
-from opsetc.graph import require
+from opsetc.graph import Value, require
 from opsetc.importers.tflite.tensors import Declaration, Quantization
 
 
@@ -31,6 +32,7 @@ class OperandCode(IntEnum):
     TENSOR_QUANT16_ASYMM = 12
     TENSOR_QUANT8_SYMM = 13
     TENSOR_QUANT8_ASYMM_SIGNED = 14
+    MODEL = 15
 
     @property
     def is_tensor(self) -> bool:
@@ -65,6 +67,16 @@ class PaddingCode(IntEnum):
     PADDING_VALID = 2
 
 
+@dataclass(frozen=True)
+class Referenced:
+    """The model that a MODEL operand stands for."""
+
+    build: Callable[[Sequence[Value | None]], list[Value]]  # its outputs, for inputs that may be left out
+    output_count: int
+    size: int  # its operations, with those of the models that it refers to
+    depth: int
+
+
 @dataclass(frozen=True, eq=False)
 class Operand:
     name: str
@@ -72,6 +84,7 @@ class Operand:
     dimensions: tuple[int, ...]  # 0 for a size that is not given; none for a scalar, or if even the rank is not
     quantization: Quantization | None = None
     value: Array | None = None
+    model: Referenced | None = None
 
     def __post_init__(self) -> None:
         self.declaration()
@@ -81,6 +94,7 @@ class Operand:
 
     def array(self, value: Any) -> Array:
         """`value` as this operand's constant. It is the raw bytes, or numbers that the type holds."""
+        require(self.code != OperandCode.MODEL, "a MODEL takes its value from set_operand_value_from_model")
         dtype = np.dtype(self.code.dtype)
         try:
             if isinstance(value, bytes | bytearray | memoryview):

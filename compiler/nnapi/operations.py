@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from opsetc.graph import Value
-from opsetc.nnapi import translation
-from opsetc.nnapi.translation import LSTM_NORMS, LSTM_WEIGHTS, Call
+from opsetc.nnapi import control_flow, detection, recurrent, translation
+from opsetc.nnapi.recurrent import GATES, LSTM_NORMS, LSTM_WEIGHTS
+from opsetc.nnapi.translation import Call
 
 _ANY_NUMBER = range(1, 2**31)
+_AMOUNTS = "pad_left:i, pad_right:i, pad_top:i, pad_bottom:i"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Operation:
 
 
 OPERATIONS: dict[int, Operation] = {}
+UNSUPPORTED = {10000: "OEM_OPERATION", 20000: "the experimental DENSIFY"}
 
 
 def _define(
@@ -53,10 +56,9 @@ def _extended(form: str, *tails: str) -> list[str]:
 
 def _sliding(inputs: str, settings: str, *tails: str) -> list[str]:
     """With a padding scheme or with four amounts, and with the optional operands."""
-    paddings = ("padding:i", "pad_left:i, pad_right:i, pad_top:i, pad_bottom:i")
     return [
         form
-        for padding in paddings
+        for padding in ("padding:i", _AMOUNTS)
         for form in _extended(f"{inputs}, {padding}, stride_w:i, stride_h:i, {settings}", "nchw:b", *tails)
     ]
 
@@ -70,6 +72,29 @@ _RESIZE = [
 ]
 _LSTM = f"x, {'?, '.join(LSTM_WEIGHTS)}?, h, c, activation:i, cell_clip:f, proj_clip:f"
 _NORMS = [f"{name}?" for name in LSTM_NORMS]
+_RNN = "weights, recurrent, bias, state"
+_BOTH_WAYS = ("fw", "bw")
+_BIDIRECTIONAL_LSTM = [
+    "x",
+    *(f"{way}_{name}?" for way in _BOTH_WAYS for name in LSTM_WEIGHTS),
+    "fw_h, fw_c, bw_h, bw_c, aux?",
+    *(f"{way}_aux_to_{gate}?" for way in _BOTH_WAYS for gate in GATES),
+    "activation:i, cell_clip:f, proj_clip:f, merge_outputs:b, time_major:b",
+]
+_BIDIRECTIONAL_RNN = [
+    "x",
+    *(f"{way}_{name}" for way in _BOTH_WAYS for name in _RNN.split(", ")),
+    "aux?, fw_aux_weights?, bw_aux_weights?, activation:i, time_major:b, merge_outputs:b",
+]
+_QUANTIZED_LSTM = [
+    f"x, {'?, '.join(LSTM_WEIGHTS)}?, h, c",
+    *_NORMS,
+    "cell_clip:f, proj_clip:f",
+    *(f"{gate}_scale:f" for gate in GATES),
+    "hidden_zero_point:i, hidden_scale:f",
+]
+_REGIONS = "x, regions, batch_indices[], height:i, width:i, stride_h:f, stride_w:f"
+_TRANSPOSED = "stride_w:i, stride_h:i, activation:i, nchw:b"
 _ARITHMETIC = "a, b, activation:i"
 _REDUCE = "x, axes[], keep_dims:b"
 _PADS = _extended("x, pads[]", "value:any")
@@ -89,7 +114,8 @@ _define("L2_NORMALIZATION", 11, *_extended("x", "axis:i"))
 _define("L2_POOL_2D", 12, *_POOL)
 _define("LOCAL_RESPONSE_NORMALIZATION", 13, *_extended("x, radius:i, bias:f, alpha:f, beta:f", "axis:i"))
 _define("LOGISTIC", 14, "x")
-_define("LSTM", 16, *_extended(_LSTM, ", ".join(_NORMS)), translate=translation.lstm, outputs=(4,))
+_define("LSH_PROJECTION", 15, "seeds, x, weights?, type:i", translate=translation.lsh_projection)
+_define("LSTM", 16, *_extended(_LSTM, ", ".join(_NORMS)), translate=recurrent.lstm, outputs=(4,))
 _define("MAX_POOL_2D", 17, *_POOL)
 _define("MUL", 18, _ARITHMETIC)
 _define("RELU", 19, "x")
@@ -97,13 +123,20 @@ _define("RELU1", 20, "x", builtin="RELU_N1_TO_1")
 _define("RELU6", 21, "x")
 _define("RESHAPE", 22, "x, shape[]")
 _define("RESIZE_BILINEAR", 23, *_RESIZE, translate=translation.resize)
-_define("RNN", 24, "x, weights, recurrent, bias, state, activation:i", translate=translation.rnn, outputs=(2,))
+_define("RNN", 24, f"x, {_RNN}, activation:i", translate=recurrent.rnn, outputs=(2,))
 _define("SOFTMAX", 25, *_extended("x, beta:f", "axis:i"))
 _define("SPACE_TO_DEPTH", 26, *_extended("x, block_size:i", "nchw:b"))
+_define(
+    "SVDF",
+    27,
+    "x, feature_weights, time_weights, bias?, state, rank:i, activation:i",
+    translate=recurrent.svdf,
+    outputs=(2,),
+)
 _define("TANH", 28, "x")
 _define("BATCH_TO_SPACE_ND", 29, *_extended("x, block[]", "nchw:b"))
 _define("DIV", 30, _ARITHMETIC, translate=translation.divide)
-_define("MEAN", 31, "x, axes[], keep_dims:i", translate=translation.mean)
+_define("MEAN", 31, "x, axes[], keep_dims:i", translate=translation.reduction)
 _define("PAD", 32, *_PADS, translate=translation.pad)
 _define("SPACE_TO_BATCH_ND", 33, *_extended("x, block[], pads[]", "nchw:b"))
 _define("SQUEEZE", 34, *_extended("x", "axes[]?"), translate=translation.squeeze)
@@ -113,13 +146,72 @@ _define("TRANSPOSE", 37, *_extended("x", "perm[]?"), translate=translation.trans
 _define("ABS", 38, "x", ex=50012)
 _define("ARGMAX", 39, "x, axis:i", builtin="ARG_MAX", ex=50015)
 _define("ARGMIN", 40, "x, axis:i", builtin="ARG_MIN")
+_define(
+    "AXIS_ALIGNED_BBOX_TRANSFORM",
+    41,
+    "regions, deltas, batch_indices[], image_sizes",
+    translate=detection.transform_boxes,
+)
+_define(
+    "BIDIRECTIONAL_SEQUENCE_LSTM",
+    42,
+    ", ".join([*_BIDIRECTIONAL_LSTM, *(f"{way}_{name}" for way in _BOTH_WAYS for name in _NORMS)]),
+    translate=recurrent.bidirectional_lstm,
+    outputs=(1, 2, 5, 6),
+)
+_define(
+    "BIDIRECTIONAL_SEQUENCE_RNN",
+    43,
+    ", ".join(_BIDIRECTIONAL_RNN),
+    translate=recurrent.bidirectional_rnn,
+    outputs=(1, 2, 3, 4),
+)
+_define(
+    "BOX_WITH_NMS_LIMIT",
+    44,
+    "scores, boxes, batch_indices[], floor:f, most:i, kernel:i, overlap:f, sigma:f, soft_floor:f",
+    translate=detection.box_with_nms_limit,
+    outputs=(4,),
+)
 _define("CAST", 45, "x", translate=translation.saturating_cast, ex=50000)
+_define("CHANNEL_SHUFFLE", 46, "x, groups:i, axis:i", translate=translation.channel_shuffle)
+_define(
+    "DETECTION_POSTPROCESSING",
+    47,
+    "scores, deltas, anchors, scale_y:f, scale_x:f, scale_h:f, scale_w:f, is_regular:b, most:i, classes_of_box:i, "
+    "most_of_class:i, floor:f, overlap:f, counts_background:b",
+    translate=detection.detection_postprocessing,
+    outputs=(4,),
+)
 _define("EQUAL", 48, "a, b", translate=translation.compare, ex=50011, forces_bool=True)
 _define("EXP", 49, "x", ex=50008)
 _define("EXPAND_DIMS", 50, "x, axis[]")
 _define("GATHER", 51, "x, axis:i, indices[]", ex=50001)
+_define(
+    "GENERATE_PROPOSALS",
+    52,
+    "scores, deltas, anchors, image_sizes, stride_h:f, stride_w:f, most_before:i, most_after:i, overlap:f, "
+    "min_size:f, channels_first:b",
+    translate=detection.generate_proposals,
+    outputs=(3,),
+)
 _define("GREATER", 53, "a, b", translate=translation.compare)
 _define("GREATER_EQUAL", 54, "a, b", translate=translation.compare, ex=50024, forces_bool=True)
+_define(
+    "GROUPED_CONV_2D",
+    55,
+    *_sliding("x, weights, bias?", "groups:i, activation:i")[1::2],
+    builtin="CONV_2D",
+    translate=translation.grouped_conv,
+)
+_define(
+    "HEATMAP_MAX_KEYPOINT",
+    56,
+    "heatmaps, boxes, channels_first:b",
+    translate=detection.heatmap_max_keypoint,
+    outputs=(2,),
+)
+_define("INSTANCE_NORMALIZATION", 57, "x, gamma:f, beta:f, epsilon:f, nchw:b", translate=translation.instance_norm)
 _define("LESS", 58, "a, b", translate=translation.compare, ex=50025, forces_bool=True)
 _define("LESS_EQUAL", 59, "a, b", translate=translation.compare)
 _define("LOG", 60, "x")
@@ -135,12 +227,22 @@ _define("PAD_V2", 69, *_PADS, builtin="PADV2", translate=translation.pad)
 _define("POW", 70, "base, exponent")
 _define("PRELU", 71, "x, alpha", ex=50022)
 _define("QUANTIZE", 72, "x")
-_define("REDUCE_ALL", 75, _REDUCE)
-_define("REDUCE_ANY", 76, _REDUCE)
-_define("REDUCE_MAX", 77, _REDUCE, ex=50003)
-_define("REDUCE_MIN", 78, _REDUCE, ex=50021)
-_define("REDUCE_PROD", 79, _REDUCE)
-_define("REDUCE_SUM", 80, _REDUCE, builtin="SUM", ex=50009)
+_define(
+    "QUANTIZED_16BIT_LSTM",
+    73,
+    ", ".join(["x", *LSTM_WEIGHTS[:8], *LSTM_WEIGHTS[11:15], "c, h"]),
+    translate=recurrent.lstm_16bit,
+    outputs=(2,),
+)
+_define("RANDOM_MULTINOMIAL", 74, "logits, samples[], seeds[]", translate=translation.multinomial)
+_define("REDUCE_ALL", 75, _REDUCE, translate=translation.reduction)
+_define("REDUCE_ANY", 76, _REDUCE, translate=translation.reduction)
+_define("REDUCE_MAX", 77, _REDUCE, translate=translation.reduction, ex=50003)
+_define("REDUCE_MIN", 78, _REDUCE, translate=translation.reduction, ex=50021)
+_define("REDUCE_PROD", 79, _REDUCE, translate=translation.reduction)
+_define("REDUCE_SUM", 80, _REDUCE, translate=translation.reduction, builtin="SUM", ex=50009)
+_define("ROI_ALIGN", 81, f"{_REGIONS}, samples_h:i, samples_w:i, nchw:b", translate=detection.roi_align)
+_define("ROI_POOLING", 82, f"{_REGIONS}, nchw:b", translate=detection.roi_pooling)
 _define("RSQRT", 83, "x", ex=50005)
 _define("SELECT", 84, "condition, a, b", builtin="SELECT_V2", translate=translation.with_common_scale)
 _define("SIN", 85, "x")
@@ -150,13 +252,42 @@ _define("SQRT", 88, "x", ex=50016)
 _define("TILE", 89, "x, multiples[]")
 _define("TOPK_V2", 90, "x, k[]", translate=translation.top_k, outputs=(2,), ex=50002)
 _define(
+    "TRANSPOSE_CONV_2D",
+    91,
+    *(f"x, weights, bias?, {padding}, {_TRANSPOSED}" for padding in ("shape[], padding:i", _AMOUNTS)),
+    builtin="TRANSPOSE_CONV",
+    translate=translation.transpose_conv,
+)
+_define(
     "UNIDIRECTIONAL_SEQUENCE_LSTM",
     92,
     *_extended(f"{_LSTM}, time_major:b", *_NORMS),
-    translate=translation.sequence_lstm,
+    translate=recurrent.sequence_lstm,
     outputs=(1, 2, 3),
 )
+_define(
+    "UNIDIRECTIONAL_SEQUENCE_RNN",
+    93,
+    f"x, {_RNN}, activation:i, time_major:i",
+    translate=recurrent.sequence_rnn,
+    outputs=(1, 2),
+)
 _define("RESIZE_NEAREST_NEIGHBOR", 94, *_RESIZE, translate=translation.resize)
+_define(
+    "QUANTIZED_LSTM", 95, ", ".join(_QUANTIZED_LSTM), builtin="LSTM", translate=recurrent.quantized_lstm, outputs=(3,)
+)
+_define(
+    "IF", 96, *_extended("condition, then:model, else:model", "x...?"), translate=control_flow.if_, outputs=_ANY_NUMBER
+)
+_define("WHILE", 97, "condition:model, body:model, x...?", translate=control_flow.while_, outputs=_ANY_NUMBER)
+_define("ELU", 98, "x, alpha:f", translate=translation.elu)
+_define("HARD_SWISH", 99, "x")
+_define("FILL", 100, "shape[], value:any")
+_define("RANK", 101, "x")
+_define("BATCH_MATMUL", 102, *_extended("a, b", "adj_x:b?, adj_y:b?"))
+_define("PACK", 103, "axis:i, x...", translate=translation.pack)
+_define("MIRROR_PAD", 104, "x, pads[], mode:i", translate=translation.mirror_pad)
+_define("REVERSE", 105, "x, axes[]", builtin="REVERSE_V2")
 _define("SQUARED_DIFFERENCE_EX", 50006, "a, b")
 _define("TRANSPOSE_CONV_EX", 50010, "shape[], weights, x, padding:i, stride_w:i, stride_h:i")
 _define("PACK_EX", 50013, "x..., values_count:i, axis:i")

@@ -9,19 +9,25 @@ from typing import Any
 from opsetc.dtypes import FLOATS, INTEGERS, value_range
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, dims, require, vector
+from opsetc.importers.tflite.hashing import SPARSE
 from opsetc.importers.tflite.operator import Operator, converters
 from opsetc.importers.tflite.quantization import activated, dequantized, in_scale_of, round_away
 from opsetc.importers.tflite.shapes import sizes_in
 from opsetc.importers.tflite.tensors import Declaration, Tensor
-from opsetc.relay_ops.core.arithmetic import clip, where
+from opsetc.nnapi.operands import Referenced
+from opsetc.relay_ops.activations import Elu
+from opsetc.relay_ops.core import shapes
+from opsetc.relay_ops.core.arithmetic import IsFinite, clip, where
+from opsetc.relay_ops.core.control_flow import branch
 from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.core.movement import along_axis, concat, flip, full, narrow, split
+from opsetc.relay_ops.core.movement import along_axis, arange, concat, flip, move_axis, narrow, split
 from opsetc.relay_ops.core.normalization import Standardize
-from opsetc.relay_ops.core.random_bits import Philox
-from opsetc.relay_ops.core.shapes import reshape
+from opsetc.relay_ops.core.random_bits import FreshSeeds, Philox
+from opsetc.relay_ops.core.reductions import reduce
+from opsetc.relay_ops.core.shapes import drop_axes, reshape
 from opsetc.relay_ops.core.transcendental import Sqrt
-from opsetc.relay_ops.declaration import require_rank, require_type, single_int
-from opsetc.relay_ops.opset.generation.random import RandomUniform
+from opsetc.relay_ops.declaration import axis_mask, positive_axis, require_rank, require_shape, require_type, single_int
+from opsetc.relay_ops.opset.generation.random import Multinomial, RandomUniform
 from opsetc.relay_ops.opset.generation.ranges import diagonal_numbers
 from opsetc.relay_ops.opset.matrix.einsum import Einsum
 
@@ -37,6 +43,9 @@ class Call:
     options: dict[str, Any]  # the constants among them, as numbers
     listed: list[Tensor]  # those of a slot that takes any number
     outputs: Sequence[Declaration]
+    operands: list[Tensor | None] = field(default_factory=list)  # all of them, in order
+    models: dict[str, Referenced] = field(default_factory=dict)
+    intermediates: Sequence[Declaration] = ()
     updates: dict[Tensor, Value] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Value:
@@ -49,7 +58,7 @@ class Call:
         converter = converters()[self.builtin]
         if inputs is None:
             inputs = self.listed or [self.tensors.get(parameter.name) for parameter in converter.parameters]
-        op = Operator(self.builtin, self.options | options, self.outputs, updates=self.updates)
+        op = Operator(self.builtin, self.options | options, self.outputs, self.intermediates, self.updates)
         return [result.value for result in converter(op, inputs)]
 
     def text(self, name: str) -> str:
@@ -92,8 +101,16 @@ def compare(call: Call) -> list[Value]:
     return call.having(**{name: dequantized(x) for name, x in call.tensors.items()}).convert()
 
 
-def mean(call: Call) -> list[Value]:
-    return call.convert(keep_dims=call.options["keep_dims"] > 0)
+def reduction(call: Call) -> list[Value]:
+    """Axes that arrive at run time may repeat, so the declared rank tells how many of them differ."""
+    keeps_axes, declared = call.options["keep_dims"] > 0, call.outputs[0].shape
+    if keeps_axes or call["axes"].foldable or not declared:
+        return call.convert(keep_dims=keeps_axes)
+    (y,) = call.convert(keep_dims=True)
+    if declared == (1,):  # which also stands for a scalar
+        return [reshape(y, declared)]
+    require(len(declared) <= y.rank, f"the output has more axes than {call['x']}")
+    return [drop_axes(y, axis_mask(call["axes"].ints(), y.rank), y.rank - len(declared))]
 
 
 def pad(call: Call) -> list[Value]:
@@ -105,6 +122,8 @@ def pad(call: Call) -> list[Value]:
 
 
 def squeeze(call: Call) -> list[Value]:
+    if "axes" in call.tensors and call["axes"].size != 0 and not call["axes"].foldable:
+        return [shapes.squeeze(call["x"], *call["axes"].ints())]
     axes = call["axes"].array("the axes").ravel().tolist() if "axes" in call.tensors else []
     return call.convert(squeeze_dims=axes)
 
@@ -137,38 +156,71 @@ def top_k(call: Call) -> list[Value]:
     return [values, -positions + (x.shape[-1] - 1)]
 
 
-def rnn(call: Call) -> list[Value]:
-    require_rank(call["x"], 2)
-    return replace(call, outputs=call.outputs[1:]).convert() * 2
+def pack(call: Call) -> list[Value]:
+    return call.convert(values_count=len(call.listed))
 
 
-LSTM_WEIGHTS = [
-    *(f"{source}_to_{gate}" for source in ("input", "recurrent") for gate in ("input", "forget", "cell", "output")),
-    *(f"cell_to_{gate}" for gate in ("input", "forget", "output")),
-    *(f"{part}_bias" for part in ("input", "forget", "cell", "output")),
-    "projection",
-    "projection_bias",
-]
-LSTM_NORMS = [f"{gate}_norm" for gate in ("input", "forget", "cell", "output")]
+def mirror_pad(call: Call) -> list[Value]:
+    require(call.options["mode"] in (0, 1), "the mode must be 0 (reflect) or 1 (symmetric)")
+    return call.convert()
 
 
-def _lstm(call: Call, output: Declaration) -> list[Value]:
-    """The output, and the new h and c."""
-    require_type(call["x"], FLOATS)
-    inputs = [call.tensors.get(name) for name in ("x", *LSTM_WEIGHTS, "h", "c", *LSTM_NORMS)]
-    return [*replace(call, outputs=[output]).convert(inputs), *(call.updates[call.tensors[name]] for name in "hc")]
+def elu(call: Call) -> list[Value]:
+    return [Elu(call.options["alpha"])(call["x"])]
 
 
-def lstm(call: Call) -> list[Value]:
-    require_rank(call["x"], 2)
-    y, h, c = _lstm(call, call.outputs[3])
-    gates = 4 if "input_to_input" in call.tensors else 3
-    return [full([c.shape[0], gates * c.shape[1]], 0, call.outputs[0].dtype), h, c, y]
+def channel_shuffle(call: Call) -> list[Value]:
+    x, groups = call["x"], call.options["groups"]
+    axis = positive_axis(call.options["axis"], x.rank)
+    require(groups > 0 and dims.equal(x.shape[axis] % groups, 0), f"axis {axis} of {x} does not make {groups} groups")
+    grouped = reshape(x, [*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]])
+    return [reshape(move_axis(grouped, axis, axis + 1), x.shape)]
 
 
-def sequence_lstm(call: Call) -> list[Value]:
-    require_rank(call["x"], 3)
-    return _lstm(call, call.outputs[0])[: len(call.outputs)]
+def grouped_conv(call: Call) -> list[Value]:
+    x, weights, groups = call["x"], call["weights"], call.options["groups"]
+    fits = x.rank == weights.rank == 4 and dims.equal(x.shape[3], groups * weights.shape[3])
+    require(fits, f"the weights {weights} do not fit {groups} groups of the channels of {x}")
+    sized = reshape(x, [*x.shape[:3], groups * weights.shape[3]])  # CONV_2D finds the groups from fixed sizes
+    return replace(call, tensors=call.tensors | {"x": replace(call.tensors["x"], value=sized)}).convert()
+
+
+def transpose_conv(call: Call) -> list[Value]:
+    x, weights, options = call["x"], call["weights"], call.options
+    require_rank(x, 4)
+    require_rank(weights, 4, "the weights")
+    if "shape" in call.tensors:
+        require_shape(call["shape"], [4], "the output shape")
+        sizes = call["shape"].ints()[2:] if options["nchw"] else call["shape"].ints()[1:3]
+    else:
+        pads = options["pad_top"] + options["pad_bottom"], options["pad_left"] + options["pad_right"]
+        axes = zip(x.shape[1:3], (options["stride_h"], options["stride_w"]), weights.shape[1:3], pads)
+        sizes = [(size - 1) * stride + kernel - padding for size, stride, kernel, padding in axes]
+    require(dims.all_of(*(size > 0 for size in sizes)), "the output's height and width must be positive")
+    return call.having(shape=vector([x.shape[0], *sizes, weights.shape[0]])).convert()
+
+
+def instance_norm(call: Call) -> list[Value]:
+    require_rank(call["x"], 4)
+    return [Standardize((1, 2), call.options["epsilon"])(call["x"]) * call.options["gamma"] + call.options["beta"]]
+
+
+def lsh_projection(call: Call) -> list[Value]:
+    """Type 3 is TFLite's sparse type, with a range of its own for each hash function."""
+    if call.options["type"] != 3:
+        return call.convert()
+    (buckets,) = call.convert(type=SPARSE)
+    return [cast(cast(buckets, "int64") + arange(buckets.size) * 2 ** int(call["seeds"].shape[1]), "int32")]
+
+
+def multinomial(call: Call) -> list[Value]:
+    """Classes whose logits are not finite are never drawn. Two seeds of 0 ask for new ones in each run."""
+    require_shape(call["seeds"], [2], "the seeds")
+    require_type(call["logits"], FLOATS)
+    given, logits = cast(cast(call["seeds"], "int64"), "uint64"), cast(call["logits"], "float32")
+    (seeds,) = branch(reduce("max", given, [0]) > 0, lambda: [given], lambda: [FreshSeeds()()])
+    sampler = Multinomial("int32", with_replacement=True, log_probs=True)
+    return [sampler.draw(seeds, where(IsFinite()(logits), logits, float("-inf")), call["samples"])]
 
 
 def batch_norm(call: Call) -> list[Value]:

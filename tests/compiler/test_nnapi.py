@@ -7,8 +7,11 @@ import opsetc
 from opsetc import nnapi
 from opsetc.nnapi.forms import match
 from opsetc.nnapi.operations import OPERATIONS
-from support import assert_close, noise
-from support.nnapi_cases import CASES, Batch, Quantized
+from support import assert_close, nnapi_cases, nnapi_detection_cases, nnapi_layer_cases, noise
+from support.litert_oracle import Net, Spec
+from support.nnapi_cases import Batch, Quantized
+
+CASES = nnapi_cases.CASES + nnapi_layer_cases.CASES + nnapi_detection_cases.CASES
 
 
 @pytest.mark.parametrize("cases", CASES, ids=lambda cases: cases.__name__)
@@ -28,7 +31,54 @@ def test_the_cases_cover_every_form():
         unused -= {
             (step.operation.name, form) for form in step.operation.forms if match([form], operands) == step.slots
         }
-    assert unused == {("STATELESS_RANDOM_UNIFORM_EX", "shape[], key[]")}  # which has the next test
+    with_own_tests = {"IF", "WHILE", "LSH_PROJECTION", "RANDOM_MULTINOMIAL", "STATELESS_RANDOM_UNIFORM_EX"}
+    assert {name for name, _ in unused} == with_own_tests
+
+
+def test_every_operation_of_the_header_has_its_code():
+    assert {code for code in OPERATIONS if code < 50000} == set(range(106))
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_detection_on_other_boxes(seed):
+    batch = Batch()
+    for cases in nnapi_detection_cases.CASES:
+        cases(batch.add, seed)
+    batch.check(compiled=False)
+
+
+def test_no_box_may_be_left():
+    batch, scores, boxes = Batch(), np.float32([[0, 0.1], [0, np.nan]]), np.ones((2, 8), "float32")
+    wanted = np.zeros(0), np.zeros((0, 4)), np.int32([]), np.int32([])
+    batch.add("BOX_WITH_NMS_LIMIT", [scores, boxes, np.int32([0, 0]), 0.5, -1, 0, 0.3, 1.0, 0.1], *wanted)
+    batch.check()
+
+
+@pytest.mark.parametrize(
+    ("widths", "compiled"), [([1, 3, 4, 12, 13, 28, 29, 60, 61, 124, 200], False), ([5, 70], True)]
+)
+def test_lsh_projection_gives_litert_s_bits(widths, compiled):
+    batch, net, seeds, weights = Batch(), Net(), noise(3, 8), noise(5)
+    inputs = [noise(5, width, dtype="uint8") for width in widths] + [noise(5, 2)]
+    for x in inputs:
+        operands = [net.constant(seeds), net.input(x), net.constant(weights)]
+        net.op("LSH_PROJECTION", operands, Spec("int32"), "LSHProjection", type=2)
+    for x, bits in zip(inputs, *net.expected(), strict=True):
+        batch.add("LSH_PROJECTION", [seeds, x, weights, 2], bits)
+    buckets = np.packbits(bits.reshape(3, 8), 1).ravel().astype("int32")
+    batch.add("LSH_PROJECTION", [seeds, x, weights, 1], buckets)
+    batch.add("LSH_PROJECTION", [seeds, x, weights, 3], buckets + np.int32([0, 256, 512]))
+    batch.check(compiled)
+
+
+def test_multinomial_follows_the_logits_and_the_seeds():
+    batch, logits = Batch(), np.float32([[0, np.log(3), np.nan, np.inf]])
+    batch.add("RANDOM_MULTINOMIAL", [logits, 4000, np.int32([1, 2])], np.zeros((1, 4000), "int32"))
+    batch.builder.identify_inputs_and_outputs(batch.feeds, batch.wanted)
+    module = opsetc.compile(batch.builder.finish())
+    seeded, again, fresh, other = (next(iter(module.run([logits, np.int32([0, n])]).values())) for n in (-5, -5, 0, 0))
+    assert set(seeded.ravel()) == {0, 1} and abs(seeded.mean() - 0.75) < 0.03
+    assert (seeded == again).all() and (fresh != other).any()
 
 
 def test_stateless_random_numbers_are_uniform_and_fixed_by_the_key():
@@ -79,6 +129,7 @@ def test_a_model_in_the_apis_own_terms():
         ("RELU", [noise(3)], r"gives f32\[3\], but operand 0 is TENSOR_FLOAT32 \[2\]"),
         ("MAX_POOL_2D", [noise(1, 2, 2, 1), -1, 0, 0, 0, 1, 1, 1, 1, 0], "the padding is negative"),
         ("SQUEEZE", [noise(2), [0]], "not all of size 1"),
+        ("CHANNEL_SHUFFLE", [noise(2), 0, 0], r"\(CHANNEL_SHUFFLE\).* does not make 0 groups"),
     ],
 )
 def test_wrong_operands_are_explained(name, inputs, message):
@@ -96,7 +147,8 @@ def test_misuse_of_the_builder_is_explained():
         "zero point .* out of range": lambda: builder.add_operand(nnapi.TENSOR_QUANT8_ASYMM, [1], 1.0, 300),
         "need 2 elements": lambda: builder.set_operand_value(a, [1, 2, 3]),
         "numbers that int32 cannot": lambda: builder.set_operand_value(a, [1.5, 2]),
-        "operation code 15 is not supported": lambda: builder.add_operation(15, [a], [b]),
+        "106 is no operation code": lambda: builder.add_operation(106, [a], [b]),
+        "DENSIFY is not supported": lambda: builder.add_operation(20000, [a], [b]),
         "no operand 7": lambda: builder.add_operation(nnapi.NEG, [7], [b]),
         "no outputs": builder.finish,
     }.items():
@@ -105,7 +157,7 @@ def test_misuse_of_the_builder_is_explained():
     builder.add_operation(nnapi.NEG, [a], [b])
     builder.add_operation(nnapi.NEG, [b], [a])
     builder.identify_inputs_and_outputs([], [b])
-    with pytest.raises(opsetc.ModelError, match="cycle"):
+    with pytest.raises(opsetc.ModelError, match=r"cycle through operation . \(NEG\)"):
         builder.finish()
 
 

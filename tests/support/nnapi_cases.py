@@ -8,7 +8,7 @@ import opsetc
 from opsetc import nnapi
 from support import assert_close, noise
 
-TENSORS = {"float32": 3, "int32": 4, "uint8": 5, "float16": 8, "bool": 9, "int8": 14}
+TENSORS = {"float32": 3, "int32": 4, "uint8": 5, "int16": 7, "float16": 8, "bool": 9, "uint16": 12, "int8": 14}
 
 
 SCALARS = {bool: nnapi.BOOL, int: nnapi.INT32, float: nnapi.FLOAT32}
@@ -18,10 +18,12 @@ class Quantized(NamedTuple):
     array: np.ndarray
     scale: float
     zero_point: int
+    steps: int = 1  # by which a result may differ
 
     @classmethod
-    def of(cls, real, scale, zero_point):
-        return cls(np.clip(np.round(real / scale) + zero_point, 0, 255).astype("uint8"), scale, zero_point)
+    def of(cls, real, scale, zero_point, steps=1, dtype="uint8"):
+        codes = np.clip(np.round(real / scale) + zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return cls(codes.astype(dtype), scale, zero_point, steps)
 
     @property
     def real(self):
@@ -35,7 +37,7 @@ class Batch:
         self.builder, self.feeds, self.wanted = nnapi.ModelBuilder(), {}, {}
 
     def declare(self, tensor, name=""):
-        array, *quantization = tensor if isinstance(tensor, Quantized) else [tensor]
+        array, *quantization = tensor[:3] if isinstance(tensor, Quantized) else [tensor]
         return self.builder.add_operand(TENSORS[array.dtype.name], array.shape, *quantization, name=name), array
 
     def operand(self, given):
@@ -55,15 +57,15 @@ class Batch:
         self.wanted.update(zip(outputs, wanted))
         self.builder.add_operation(nnapi.OperationCode[name], map(self.operand, inputs), outputs)
 
-    def check(self):
+    def check(self, compiled=True):
         self.builder.identify_inputs_and_outputs(self.feeds, self.wanted)
         model, feeds, failures = self.builder.finish(), list(self.feeds.values()), []
-        for outputs in (opsetc.interpret(model, feeds), opsetc.compile(model).run(feeds)):
+        for outputs in (opsetc.interpret(model, feeds), *([opsetc.compile(model).run(feeds)] if compiled else [])):
             for (name, got), want in zip(outputs.items(), self.wanted.values(), strict=True):
                 try:
                     if isinstance(want, Quantized):
                         assert (got.dtype, got.shape) == (want.array.dtype, want.array.shape)
-                        np.testing.assert_allclose(got.astype(int), want.array, rtol=0, atol=1)
+                        np.testing.assert_allclose(got.astype(int), want.array, rtol=0, atol=want.steps)
                     else:
                         assert_close(got, want)
                 except AssertionError as error:

@@ -95,12 +95,31 @@ def _both_ways(op: Operator, forward: Value, backward: Value) -> list[Value]:
     return [concat([forward, backward], -1)] if op["merge_outputs"] else [forward, backward]
 
 
+def _linked(
+    x: Tensor, auxiliary: Tensor | None, weights: Sequence[Tensor | None], extra: Sequence[Tensor | None]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The input and its weights, widened by an auxiliary input if that has the `extra` weights."""
+    if not any(extra):
+        return x, list(weights)
+
+    def joined(own: Tensor | None, other: Tensor | None) -> Tensor:
+        parts = [_present(part, "the auxiliary input or one of its weights").value for part in (own, other)]
+        require(all(part.dtype in FLOATS for part in parts), "quantised auxiliary weights are not supported")
+        return Tensor(concat(parts, -1))
+
+    return joined(x, auxiliary), [joined(*pair) if any(pair) else None for pair in zip(weights, extra)]
+
+
 @converts("BIDIRECTIONAL_SEQUENCE_LSTM")
 def bidirectional_lstm(op: Operator, x: Tensor, *others: Tensor | None) -> list[Value]:
-    inputs = _optional(others, 47)
-    require(not any(inputs[39:]), "weights for an auxiliary input are not supported")
-    forward = _lstm(op, x, _cell(inputs[:17]), inputs[34:36])
-    return _both_ways(op, forward, _lstm(op, inputs[38] or x, _cell(inputs[17:34]), inputs[36:38], backwards=True))
+    """An auxiliary input without weights replaces `x` on the way back. Only NNAPI has the last 8, for normalisation."""
+    inputs, results = _optional(others, 55), []
+    for back in (False, True):
+        own, extra = inputs[17 * back :][:17], inputs[39 + 4 * back :][:4]
+        source, weights = _linked((inputs[38] or x) if back and not any(extra) else x, inputs[38], own[:4], extra)
+        cell = _cell(weights + own[4:], inputs[47 + 4 * back :][:4])
+        results.append(_lstm(op, source, cell, inputs[34 + 2 * back :][:2], back))
+    return _both_ways(op, *results)
 
 
 @converts("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
@@ -121,12 +140,13 @@ def _rnn(
 
 @converts("BIDIRECTIONAL_SEQUENCE_RNN")
 def bidirectional_rnn(op: Operator, x: Tensor, *others: Tensor | None) -> list[Value]:
-    inputs = _optional(others, 11)
-    require(not any(inputs[9:]), "weights for an auxiliary input are not supported")
-    given = [_present(tensor, f"input {i + 1}") for i, tensor in enumerate(inputs[:8])]
-    return _both_ways(
-        op, _rnn(op, x, *given[:4], backwards=False), _rnn(op, inputs[8] or x, *given[4:], backwards=True)
-    )
+    inputs, results = _optional(others, 11), []
+    for back in (False, True):
+        own, extra = inputs[4 * back :][:4], inputs[9 + back]
+        source, weights = _linked((inputs[8] or x) if back and not extra else x, inputs[8], own[:1], [extra])
+        given = [_present(tensor, f"input {4 * back + i + 1}") for i, tensor in enumerate(weights + own[1:])]
+        results.append(_rnn(op, source, *given, backwards=back))
+    return _both_ways(op, *results)
 
 
 @converts("SVDF")
@@ -143,7 +163,8 @@ def svdf(op: Operator, x: Tensor, *others: Tensor | None) -> Value:
         newest = rescale(integer_product(x, features), product_ratio(x, features, state))
         newest, weights = cast(clip(newest, *value_range(state.dtype)), state.dtype), cast(ages.value, "int32")
     else:
-        newest, weights = real_product(x.value, features, op["asymmetric_quantize_inputs"]), dequantized(ages)
+        newest = real_product(x.value, features, op["asymmetric_quantize_inputs"])
+        weights = cast(dequantized(ages), x.dtype)
     older = narrow(reshape(state.value, [batch, filters, length]), 2, 1, length - 1)
     history = concat([older, unsqueeze(newest, 2)], 2)
     op.updates[state] = reshape(history, state.shape)

@@ -156,6 +156,15 @@ class ROIAlignCornerMax(ROIAlign):
         return SampleBilinear("max_of_corners", margin=1)
 
 
+def align_by_axis(x: Value, rois: Value, batch_indices: Value, rows: int, columns: int, *ratios: int) -> Value:
+    """ROIAlign on regions in pixels, with one sampling ratio for the height and another for the width."""
+    images, corners = _indexed_regions(x, rois, batch_indices, 4)
+    regions, is_x = Boxes.along(Unfused()(corners), 0), equal(along_axis(arange(2), 0, RANK), 0)
+    down, across = (_aligned_lattice(regions.low, at_least(regions.size(), 1), rows, columns, n) for n in ratios)
+    lattice = _upright_lattice(*(where(is_x, *parts) for parts in zip(across, down)))
+    return item(_pooled(SampleBilinear("mean", margin=1), [_channels_last(x)], images, *lattice), 2, 0)
+
+
 @op(since=15)
 class ROIAlignRotated(Alignment):
     clockwise_mode: bool

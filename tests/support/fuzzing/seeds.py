@@ -7,7 +7,7 @@ import numpy as np
 import onnx.parser
 
 import opsetc
-from support import nnapi_cases, noise
+from support import nnapi_cases, nnapi_detection_cases, nnapi_layer_cases, noise
 from support.fuzzing import ir_mutants, nnapi_mutants, onnx_mutants, tflite_mutants, values
 from support.litert_oracle import Net, Numbers, Spec
 
@@ -88,7 +88,7 @@ def built_in_seeds(folder):
         content = net.content()
         yield Seed(f"{name}.tflite", ".tflite", content)
         yield Seed(f"{name}.circle", ".circle", content[:4] + b"CIR0" + content[8:])  # its schema extends TFLite's
-    for cases in nnapi_cases.CASES:
+    for cases in nnapi_cases.CASES + nnapi_layer_cases.CASES + nnapi_detection_cases.CASES:
         yield from _nnapi_seeds(cases)
 
 

@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
 
+import opsetc
 from support import noise
 from support.litert_oracle import Net, Numbers, Spec, lstm_operands
 
@@ -314,6 +315,19 @@ def test_recurrent_layers_keep_their_state(mode, tmp_path):
             time_major=True,
         )
     net.check(tmp_path, runs=3)
+
+
+def test_auxiliary_weights_of_bidirectional_layers(tmp_path):
+    net = Net()
+    x, aux = net.input(noise(3, 2, 5)), net.input(noise(3, 2, 5, seed=1))
+    extra = [net.constant(noise(6, 5, seed=seed)) for seed in range(8)]
+    forward, backward = (lstm_operands(net, "float32", False) for _ in range(2))
+    operands = [x, *forward[:17], *backward[:17], *forward[17:19], *backward[17:19], aux, *extra]
+    net.op("BIDIRECTIONAL_SEQUENCE_LSTM", operands, [Spec()] * 2, "BidirectionalSequenceLSTM", act=4, time_major=True)
+    cells = [[way[0], way[4], way[11], net.variable(Spec(shape=(2, 6)))] for way in (forward, backward)]
+    operands = [x, *cells[0], *cells[1], aux, *extra[:2]]
+    net.op("BIDIRECTIONAL_SEQUENCE_RNN", operands, [Spec()] * 2, "BidirectionalSequenceRNN", act=4, time_major=True)
+    net.compare(opsetc.interpret(net.save(tmp_path), net.feeds), *net.expected())
 
 
 def test_variables_branches_and_loops(tmp_path):

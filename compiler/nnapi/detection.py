@@ -72,7 +72,8 @@ def _regions(call: Call, image_count: dims.Dim) -> tuple[Value, Value]:
 def _moved(boxes: Boxes, deltas: Value, image_sizes: Value) -> Boxes:
     """`deltas` has 4 planes. `image_sizes` has a height and a width for each index of their first axis."""
     limits = unsqueeze(take(move_axis(image_sizes, 1, 0), [1, 0]), 2)
-    return boxes.decoded(*split(deltas, 0, [2, 2])).clipped(limits)
+    shift, log_scale = split(deltas, 0, [2, 2])
+    return boxes.decoded(shift, log_scale).clipped(limits)
 
 
 def transform_boxes(call: Call) -> list[Value]:

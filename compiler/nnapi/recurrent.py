@@ -95,7 +95,7 @@ def svdf(call: Call) -> list[Value]:
 
     call = replace(call.having(state=shifted(state, 1)), outputs=call.outputs[1:])
     (y,) = call.convert([call.tensors.get(name) for name in ("x", "feature_weights", "time_weights", "bias", "state")])
-    return [shifted(*_new_states(call, "state"), -1), y]
+    return [shifted(call.updates[call.tensors["state"]], -1), y]
 
 
 def quantized_lstm(call: Call) -> list[Value]:
@@ -114,7 +114,7 @@ def lstm_16bit(call: Call) -> list[Value]:
     for name in ("x", "h"):
         require_rank(call[name], 2, name)
         require(
-            (call[name].dtype, tensors[name].scale, tensors[name].zero_point) == ("uint8", 2**-7, 128),
+            (call[name].dtype, float(tensors[name].scale), tensors[name].zero_point) == ("uint8", 2**-7, 128),
             f"{name} must be 8 bits with a scale of 1/128 and a zero point of 128",
         )
     require(call["c"].dtype == "int16" and tensors["c"].scale == 2**-11, "c must be 16 bits with a scale of 2^-11")

@@ -63,7 +63,8 @@ class Detector:
         boxes = broadcast_to(unsqueeze(take(move_axis(planes, 0, 2), positions, 1, 1), 2), [*kept.shape, 4])
         return Found(
             where(unsqueeze(is_found, 2, 3), boxes, 0),
-            *(where(unsqueeze(is_found, 2), x, 0) for x in (classes, kept)),
+            where(unsqueeze(is_found, 2), classes, 0),
+            where(unsqueeze(is_found, 2), kept, 0),
             reduce("sum", cast(is_found, "int32"), [1]),
         )
 

@@ -38,8 +38,9 @@ def _folded(x: Value) -> Value:
 
 
 def _mixed(u: Value, v: Value, factor: ValueLike) -> Value:
-    factor = like(u, factor)
-    return _folded(BitwiseXor()(v, _folded(BitwiseXor()(u, v) * factor)) * factor) * factor
+    multiplier = like(u, factor)
+    mixed: Value = _folded(BitwiseXor()(v, _folded(BitwiseXor()(u, v) * multiplier)) * multiplier) * multiplier
+    return mixed
 
 
 def fingerprint(keys: Value) -> Value:

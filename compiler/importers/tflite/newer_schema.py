@@ -57,10 +57,10 @@ def block_shape(details: Table) -> list[int]:
 
 
 @cache
-def _field_count(binding: type) -> int:
+def _field_count(module: str, name: str) -> int:
     """The bindings state it only in the call with which they start to write a table."""
     counts: list[int] = []
-    getattr(sys.modules[binding.__module__], f"{binding.__name__}Start")(SimpleNamespace(StartObject=counts.append))
+    getattr(sys.modules[module], f"{name}Start")(SimpleNamespace(StartObject=counts.append))
     return counts[0]
 
 
@@ -68,7 +68,7 @@ def unknown_field(options: Any) -> str | None:
     """The name of a field that is set in a table of options, but that its binding would pass over."""
     table, name = options._tab, type(options).__name__
     vtable = table.Pos - table.Get(number_types.SOffsetTFlags, table.Pos)
-    for field in range(_field_count(type(options)), table.Get(number_types.VOffsetTFlags, vtable) // 2 - 2):
+    for field in range(_field_count(options.__module__, name), table.Get(number_types.VOffsetTFlags, vtable) // 2 - 2):
         if place := _place(table, field):
             if (name, field) not in _NEWER_OPTIONS:
                 return f"field {field} of {name}, from a newer schema"

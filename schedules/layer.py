@@ -42,6 +42,7 @@ class Layer:
     is_strided: bool = False  # channels are not adjacent in memory
     is_rectified: bool = False  # many inputs are likely to be 0, and may be skipped
     has_short_sums: bool = False  # integer results fit in SHORT_SUM_BITS
+    has_small_pairs: bool = False  # two adjacent integer products fit in 16 bits
     has_whole_weights: bool = False  # some output may be counting, so its sums must be exact
     weight_format: WeightFormat | None = None  # if float weights can stay smaller than f32
     suits_16_bits: bool = False  # `fast` is allowed, and these weights meet its bound as blocks of i16

@@ -74,6 +74,7 @@ class CpuCosts:
 
     # Skipping zeros
     density: float = 0.55  # trained networks leave 20 to 60% of their activations above zero
+    density_fall: float = 0.2  # halvings of that, each time that a layer's weights double
     sparse_step: float = 0.8
     list_element: float = 0.8
     misprediction: float = 16  # at the end of each list

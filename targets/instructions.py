@@ -27,6 +27,11 @@ class MicroKernel:
     cycles: float = 1  # for which it occupies a multiply-add unit
     in_place: str | None = None  # as LLVM's inline assembly, if other forms overwrite a factor and not the sums
     is_paired: bool = False
+    narrow: "MicroKernel | None" = None  # if it is that instruction, and a second that adds up its sums two by two
+
+    def widened(self) -> "MicroKernel":
+        """For sums of 16 bits: followed by a multiplication by ones, which gives sums of 32."""
+        return replace(self, sums="int32", depth=2 * self.depth, cycles=2 * self.cycles, spare_registers=3, narrow=self)
 
     def paired(self) -> "MicroKernel":
         """The same instruction in a `PairedTile`, which takes three steps with two of them and two additions."""
@@ -62,4 +67,6 @@ class Intrinsics:
     high_multiply_down: str | None = None
     rounding_shift: str | None = None  # of i32 to the left, or by a negative amount to the right with ties going up
     compress: str | None = None  # gathers the chosen lanes of a vector at its front
+    sign_bits: str | None = None  # of a vector of f32, as an i32. With a table, it and the next replace `compress`.
+    permute: str | None = None  # picks any lanes of a vector of i32
     converts_float16: bool = True  # LLVM finds that instruction, but where there is none it calls a scalar function

@@ -78,8 +78,11 @@ class X86(Cpu):
 
     @property
     def intrinsics(self) -> Intrinsics:
-        compress = "llvm.experimental.vector.compress" if "avx512f" in self.features else None
-        return Intrinsics(compress=compress, converts_float16="f16c" in self.features)
+        if self.lanes == 16:
+            return Intrinsics(compress="llvm.experimental.vector.compress")
+        if self.lanes == 8:
+            return Intrinsics(sign_bits="llvm.x86.avx.movmsk.ps.256", permute="llvm.x86.avx2.permd")
+        return Intrinsics(converts_float16=False)
 
     @property
     def feature_checks(self) -> list[tuple[Any, ...]]:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
-from opsetc.dtypes import item_size
+import numpy as np
+
+from opsetc.dtypes import Array, item_size
 from opsetc.graph import dims
 from opsetc.relay_ops.kernel import unravel
 from opsetc.relay_ops.kernel.tensor import Int
@@ -282,6 +284,35 @@ class PairedScaled(Scaled):
     def extra_cycles(self, layer: Layer, all_vectors: int, options: Options) -> float:
         pairing = options.cpu.costs.pair_block * self.chunks * self.rows
         return super().extra_cycles(layer, all_vectors, options) + pairing
+
+
+@dataclass(frozen=True)
+class NarrowSums(Direct):
+    """Bytes without VNNI, by an instruction that adds two products in 16 bits. The weights prove that those suffice."""
+
+    algorithm = "narrow_sums"
+
+    @staticmethod
+    def instruction(layer: Layer, cpu: Cpu) -> MicroKernel | None:
+        """If the layer's bytes would otherwise be widened."""
+        is_widened = layer.weight_type == "int8" and item_size(micro_kernel_for(cpu, layer.dtype, "int8").left) > 1
+        return next((x for x in cpu.micro_kernels if x.sums == "int16" and is_widened), None)
+
+    @classmethod
+    def micro_kernel(cls, layer: Layer, options: Options) -> MicroKernel:
+        found = cls.instruction(layer, options.cpu)
+        assert found
+        return found.widened()
+
+    @classmethod
+    def suits(cls, layer: Layer, options: Options) -> bool:
+        return layer.has_small_pairs and bool(cls.instruction(layer, options.cpu))
+
+
+def has_small_pairs(weights: Array) -> bool:
+    """Whether any two unsigned bytes times the weights of two adjacent channels fit in an i16."""
+    sums = weights[:, :, :-1:2].astype("int16") + weights[:, :, 1::2]
+    return bool(np.abs(sums).max(initial=0) <= np.iinfo("int16").max // 255)
 
 
 @dataclass(frozen=True)

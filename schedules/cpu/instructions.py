@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from opsetc.relay_ops.kernel import Code
+import numpy as np
+
+from opsetc.relay_ops.kernel import Code, maths, select
 from opsetc.relay_ops.kernel.dialect import Dialect
-from opsetc.relay_ops.kernel.expr import Expr, intrinsic, let, tir_type, tirx, unify
+from opsetc.relay_ops.kernel.expr import Expr, const, intrinsic, let, tir_type, tirx, unify
 from opsetc.targets import Cpu
 from opsetc.targets.instructions import MicroKernel
 
@@ -36,6 +38,10 @@ def multiply_add(cpu: Cpu, kernel: MicroKernel, sums: Expr, words: Expr, right: 
     if not kernel.intrinsic:
         return words * right + sums
     left = words.bitcast(kernel.left)
+    if kernel.narrow:
+        pairs, by_ones = multiply(cpu, kernel.narrow, left, right), cpu.micro_kernel(kernel.narrow.sums, None)
+        assert by_ones
+        return multiply_add(cpu, by_ones, sums, pairs, const(1, pairs.dtype, pairs.lanes))
     factors = (right, left) if kernel.takes_right_first else (left, right)
     return intrinsic(kernel.intrinsic, sums, *factors) if kernel.accumulates else sums + multiply(cpu, kernel, *factors)
 
@@ -66,6 +72,25 @@ def multiply(cpu: Cpu, kernel: MicroKernel, a: Expr, b: Expr) -> Expr:
     if kernel.depth > 1:
         return intrinsic(kernel.intrinsic, a, b, dtype=kernel.sums)
     return _by_vectors(kernel.intrinsic, kernel.sums, cpu.lanes, a, b)
+
+
+def can_compress(cpu: Cpu) -> bool:
+    return bool(cpu.intrinsics.compress or cpu.intrinsics.permute)
+
+
+def compress(code: Code, cpu: Cpu, kept: Expr, vectors: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+    """Each vector with the `kept` lanes at its front, and how many those are."""
+    names = cpu.intrinsics
+    if names.compress:
+        return [intrinsic(names.compress, x, kept, const(0, x.dtype, x.lanes)) for x in vectors], maths.count_true(kept)
+    assert names.sign_bits and names.permute
+    is_dropped = ~np.arange(1 << cpu.lanes)[:, None] >> np.arange(cpu.lanes) & 1
+    orders = code.table(np.argsort(is_dropped, 1, kind="stable").astype("uint8"))
+    signs = select(kept, const(-1, "int32", cpu.lanes), 0).bitcast("float32")
+    bits = code.let(Expr(tirx.call_llvm_pure_intrin("int32", names.sign_bits, signs.tir), "int32", 1, [signs]))
+    order = code.let(orders.vector([bits.astype("int64"), 0], cpu.lanes).astype("int32"))
+    moved = [intrinsic(names.permute, x.bitcast("int32"), order).bitcast(x.dtype) for x in vectors]
+    return moved, intrinsic("llvm.ctpop", bits).astype("int64")
 
 
 def _by_vectors(name: str, dtype: str, lanes: int, a: Expr, b: Expr) -> Expr:

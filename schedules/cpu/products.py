@@ -10,7 +10,7 @@ from opsetc.dtypes import Array
 from opsetc.relay_ops.core.windows import Window
 from opsetc.schedules.choices import choose
 from opsetc.schedules.cpu.block_scaling import suits_16_bits
-from opsetc.schedules.cpu.direct import Direct, Matrices, Overlapped, PairedScaled, Scaled
+from opsetc.schedules.cpu.direct import Direct, Matrices, NarrowSums, Overlapped, PairedScaled, Scaled, has_small_pairs
 from opsetc.schedules.cpu.few_rows import without_few_rows
 from opsetc.schedules.cpu.paired import Paired, may_be_paired
 from opsetc.schedules.cpu.paired_scales import scales_of
@@ -21,7 +21,7 @@ from opsetc.schedules.products import convolution_product, matmul_product
 from opsetc.schedules.site import Site, Summary
 from opsetc.schedules.weight_formats import Codes
 
-ALGORITHMS = (Direct, Overlapped, Matrices, Scaled, PairedScaled, Winograd, WinogradInCache, Sparse, Paired)
+ALGORITHMS = (Direct, Overlapped, NarrowSums, Matrices, Scaled, PairedScaled, Winograd, WinogradInCache, Sparse, Paired)
 
 
 def convolution(site: Site) -> None:
@@ -65,6 +65,8 @@ def layer_with_options(product: Product) -> Layer:
     is_codes = isinstance(layer.weight_format, Codes)  # which blocks of i16 would unpack
     if site.options.precision == "fast" and layer.has_float_weights and not (layer.has_whole_weights or is_codes):
         layer = replace(layer, suits_16_bits=product.ask(suits_16_bits))
+    if layer.is_integer and NarrowSums.instruction(layer, site.cpu):
+        layer = replace(layer, has_small_pairs=product.ask(has_small_pairs))
     if may_be_paired(layer, site.options) and not product.ask(has_whole_output):
         has_scales = site.ask(lambda weights: bool(scales_of(weights, product)), site.anchor.inputs[1])
         layer = replace(layer, suits_pairs=has_scales)

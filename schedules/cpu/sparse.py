@@ -7,6 +7,7 @@ cache, since one row alone cannot keep them in registers.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -15,17 +16,19 @@ import numpy as np
 
 from opsetc.dtypes import item_size
 from opsetc.graph import dims
-from opsetc.relay_ops.kernel import Expr, const, maths, unravel
-from opsetc.relay_ops.kernel.expr import intrinsic
+from opsetc.relay_ops.kernel import Expr, unravel
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.cpu.costs import in_parallel, spilled_share, streaming_cycles
 from opsetc.schedules.cpu.direct import ProductAlgorithm
+from opsetc.schedules.cpu.instructions import can_compress, compress
 from opsetc.schedules.cpu.loops import piece_length
 from opsetc.schedules.cpu.operands import float_operands
 from opsetc.schedules.cpu.register_tile import CACHE_LINE, RegisterTile, micro_kernel_for
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.long_products import LONGEST_PLAIN_DEPTH
 from opsetc.schedules.options import Options
+
+SMALL_LAYER = 256 << 10  # bytes of weights. Larger layers come later in a network, where fewer features fire.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Sparse(ProductAlgorithm):
     def fits(self, layer: Layer, options: Options) -> bool:
         cpu = options.cpu
         is_pointwise = layer.is_pointwise and layer.groups == len(layer.channels) == 1
-        is_plain = layer.has_float_weights and not layer.is_strided and bool(cpu.intrinsics.compress)
+        is_plain = layer.has_float_weights and not layer.is_strided and can_compress(cpu)
         divides = (
             layer.depth % (cpu.lanes * self.chunks) == 0
             and layer.columns % (self.vectors * cpu.lanes * self.splits) == 0
@@ -63,10 +66,12 @@ class Sparse(ProductAlgorithm):
     def cycles(self, layer: Layer, options: Options) -> float:
         cpu, costs, blocks = options.cpu, options.cpu.costs, -(-layer.rows // self.rows)
         panel_count, right = layer.columns // (self.vectors * cpu.lanes), 4 * layer.depth * layer.columns
-        steps = costs.density * layer.depth * ((self.vectors + 2) / cpu.loads_a_cycle + costs.sparse_step)
+        doublings = min(max(math.log2(right / SMALL_LAYER), 0), 4)
+        density = costs.density * 2 ** (-costs.density_fall * doublings)
+        steps = density * layer.depth * ((self.vectors + 2) / cpu.loads_a_cycle + costs.sparse_step)
         compute = layer.rows * panel_count * (steps + self.chunks * (2 * self.vectors + costs.misprediction))
         listing = costs.list_element * layer.rows * layer.depth * self.splits
-        lists = self.rows * (8 * costs.density * layer.depth + 4 * self.vectors * cpu.lanes)
+        lists = self.rows * (8 * density * layer.depth + 4 * self.vectors * cpu.lanes)
         weights = blocks * right / costs.l2_bandwidth + streaming_cycles(options, right, blocks, lists, compute)
         spilled = 1 + costs.sparse_spill * spilled_share(options, lists)
         return in_parallel(spilled * compute + listing + weights, blocks * self.splits, options)
@@ -74,8 +79,7 @@ class Sparse(ProductAlgorithm):
     def write(self, product: Product) -> None:
         code, cpu, depth = product.site.code, product.site.cpu, product.layer.depth
         lanes, width, run = cpu.lanes, self.vectors * cpu.lanes, depth // self.chunks
-        micro_kernel, compress = micro_kernel_for(cpu, product.layer.dtype), cpu.intrinsics.compress
-        assert compress
+        micro_kernel = micro_kernel_for(cpu, product.layer.dtype)
         operands, (source,) = float_operands(product, width, micro_kernel, self.chunks), product.sources(0)
         weights = operands.weights.at(0)
         share = int(weights.shape[0]) // self.splits
@@ -95,10 +99,9 @@ class Sparse(ProductAlgorithm):
                 for k in code.loop(run // lanes):
                     elements = code.let(source.load(start + k * lanes, lanes))
                     code.prefetch(source, start + k * lanes + run)
-                    kept = elements != 0
-                    for target, vector in ((values, elements), (offsets, places.vector(k * lanes, lanes))):
-                        target[count] = intrinsic(compress, vector, kept, const(0, vector.dtype, lanes))
-                    count.set(count + maths.count_true(kept))
+                    lists, kept = compress(code, cpu, elements != 0, [elements, places.vector(k * lanes, lanes)])
+                    values[count], offsets[count] = lists
+                    count.set(count + kept)
                 ends[chunk * height + row + 1] = count.astype("int32")
 
         def multiply(first: Int, height: Int, panel: Int) -> None:

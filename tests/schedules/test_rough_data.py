@@ -84,13 +84,31 @@ def test_direct(axes, sizes, is_dynamic, target):
     check_algorithm("direct", axes, weights_for(axes, *sizes), is_dynamic, target=target)
 
 
-@pytest.mark.skipif(not HOST.intrinsics.compress, reason="skipping zeros needs AVX-512")
-def test_zero_skipping():
+@pytest.mark.skipif(HOST.lanes < 8, reason="skipping zeros needs AVX2")
+@pytest.mark.parametrize("target", ["host", "x86-64-v3"])
+def test_zero_skipping(target):
     axes = [Window(9, 1), Window(15, 1)]
     weights = weights_for(axes, 96, 384)
     model = model_of(lambda x: convolution(axes, weights)(Relu()(x)), noise(*input_shape(axes, weights)))
-    (module,) = candidate_modules(model, "sparse")
+    (module,) = candidate_modules(model, "sparse", target)
     check_all_data(module, axes, weights, change=lambda x: np.maximum(x, 0))
+
+
+@pytest.mark.parametrize("target", [name for name in CPU_TARGETS if name.startswith("x86")])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_narrow_sums_never_saturate(dtype, target):
+    axes, rng = [Window(11, 3, before=1, after=1)] * 2, np.random.default_rng(0)
+    x, weights = rng.choice([np.iinfo(dtype).max] * 9 + [3], (1, 11, 11, 22)), rng.integers(-64, 65, (1, 35, 22, 3, 3))
+    weights[:, 0], weights[:, 1], weights[:, 2, ::2], weights[:, 2, 1::2] = 64, -64, -128, 0
+
+    def model():
+        return model_of(lambda x: convolve_integers(x, constant(weights.astype("int8")), axes, 5), x.astype(dtype))
+
+    (module,) = candidate_modules(model(), "narrow_sums", target)
+    np.testing.assert_array_equal(module.run([x.astype(dtype)])["out0"], convolved(x - 5, weights, axes))
+    weights[0, 0, 7, 1, 1] = 65
+    with pytest.raises(AssertionError, match="has no setting"):
+        next(candidate_modules(model(), "narrow_sums", target))
 
 
 # These take what the cost model chooses, so `--opsetc-target` brings them to every target.

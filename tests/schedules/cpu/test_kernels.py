@@ -257,7 +257,7 @@ def test_transposes_by_blocks(dtype):
         )
 
 
-@pytest.mark.skipif(not HOST.intrinsics.compress, reason="skipping zeros needs AVX-512")
+@pytest.mark.skipif(HOST.lanes < 8, reason="skipping zeros needs AVX2")
 @pytest.mark.parametrize(("stride", "is_dynamic"), [(1, False), (2, False), (1, True)])
 def test_zero_skipping(stride, is_dynamic):
     x = noise(2, 9, 15, 96)

@@ -108,7 +108,7 @@ def test_joined_inputs(algorithm):
     assert_local(module.run(parts)["out0"], np.concatenate(parts, -1), floats, axes)
 
 
-@pytest.mark.skipif(not HOST.intrinsics.compress, reason="skipping zeros needs AVX-512")
+@pytest.mark.skipif(HOST.lanes < 8, reason="skipping zeros needs AVX2")
 def test_zero_skipping():
     (weights, floats), x = compressed("float16", (256, 384), 0), noise(90, 256)
     (module,) = candidate_modules(model_of(lambda x: MatMul()(Relu()(x), weights), x), "sparse")

@@ -6,7 +6,7 @@ import logging
 import platform
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 from opsetc.cost_fit import Refit
 from opsetc.errors import Error, located
@@ -42,6 +42,7 @@ def compile(
     *,
     inputs: Iterable[str] | None = None,
     signature: str | None = None,
+    example: Any = None,
 ) -> Module:
     """Compile a model, or whatever `read` takes.
 
@@ -54,7 +55,7 @@ def compile(
     variants = variant_options(target, precision, threads, records)
     with shown("compiling", progress):
         report("reading the model")
-        model = read(model, shapes, outputs, state, inputs=inputs, signature=signature)
+        model = read(model, shapes, outputs, state, inputs=inputs, signature=signature, example=example)
         with located(model.path):
             graphs = optimise_for_each(model.graph, map(backend_for, variants))
             build = Build(model, graphs, variants, check_threads(threads), name)

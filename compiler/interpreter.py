@@ -11,7 +11,7 @@ from opsetc.errors import InputError, located
 from opsetc.graph import Dim, dims
 from opsetc.graph.model import Model
 from opsetc.graph.tracing import named
-from opsetc.importers import ModelSource, State, read
+from opsetc.importers import ModelSource, State, example_or, read
 from opsetc.relay_ops.mixed_precision import keep_f32_between_nodes
 from opsetc.runtime.signature import Feeds, in_order, with_aliases
 
@@ -23,7 +23,7 @@ def interpret(
 
     `outputs` names the tensors, inner ones too, to give in place of the model's outputs. `state` is as for `read`.
     """
-    model = read(model, outputs=outputs, state=state)
+    model = read(model, outputs=outputs, state=state, example=example_or(None, model, inputs))
     with located(model.path):
         results = keep_f32_between_nodes(model.graph).evaluate(checked_inputs(model, inputs))
         with named("", "the outputs"):  # a broadcast takes its memory only when it is copied

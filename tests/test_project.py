@@ -15,7 +15,7 @@ FOLDERS = {"compiler": (), "relay_ops": ("relay_ops",), "schedules": ("schedules
 LAYERS = [
     "errors", "limits", "progress", "dtypes", "files", "depfile", "targets", "runtime", "graph", "relay_ops", "opsets",
     "importers", "nnapi", "interpreter", "schedules", "passes", "relax", "lowering", "records", "cost_fit",
-    "compilation", "quantizer", "peak", "tuning", "onnx_backend", "testing", "verification", "reports",
+    "compilation", "dynamo", "quantizer", "peak", "tuning", "onnx_backend", "testing", "verification", "reports",
     "pytest_plugin", "cli", "__main__",
 ]  # fmt: skip
 

@@ -19,7 +19,7 @@ def shape_option(name: str, help: str, *aliases: str) -> Any:
     return typer.Option(name, *aliases, metavar="NAME=1,3,640,640", help=f"{help} Give it once for each input.")
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite or .circle file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite, .circle or .pt2 file.")]
 Runnable = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled library, or a model to compile first.")]
 Target = Annotated[str, typer.Option(help="host, x86-64-v3, aarch64, a CPU (znver5), cuda, cuda-sm_90 or opencl.")]
 Shapes = Annotated[
@@ -59,6 +59,10 @@ Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="With --pixels, 
 Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="With --pixels, of pixel / 255; by default 1.")]
 Colours = Annotated[str | None, typer.Option(metavar="rgb|bgr|grey|nv12", help="With --pixels; by default rgb.")]
 Layout = Annotated[str | None, typer.Option(metavar="nchw|nhwc", help="With --pixels, if the model does not show it.")]
+Example = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[NAME=]FILE", help="Arguments for a PyTorch module saved whole: an .npz, or an .npy each."),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz of inputs, or an .npy for each."),
@@ -104,6 +108,14 @@ def with_pixels(
         except ValueError:
             raise typer.BadParameter(f"--{key} takes numbers such as 0.5,0.5,0.5, not {options[key]!r}") from None
     return opsetc.with_pixels(model, name, **options)
+
+
+def load_example(texts: list[str] | None) -> Any:
+    if not texts:
+        return None
+    from opsetc.cli.arrays import read_arguments
+
+    return read_arguments(texts)
 
 
 def is_model(path: Path) -> bool:

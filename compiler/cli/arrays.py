@@ -43,6 +43,26 @@ def read_inputs(arguments: Sequence[str], infos: Sequence[TensorInfo]) -> dict[s
     return feeds
 
 
+def read_arguments(arguments: Sequence[str]) -> list[Array] | dict[str, Array]:
+    """As `read_inputs`, for a model whose inputs are not yet known. They are all in order, or all by name."""
+    ordered: list[Array] = []
+    named: dict[str, Array] = {}
+    for argument in arguments:
+        name, _, path = argument.partition("=") if not Path(argument).exists() else ("", "", argument)
+        loaded = _load(Path(path or argument))
+        if isinstance(loaded, np.ndarray) and name and path:
+            named[name] = loaded
+        elif isinstance(loaded, np.ndarray):
+            ordered.append(loaded)
+        elif prefix := next((x for x in ("in", "arr_") if f"{x}0" in loaded), ""):
+            ordered += [loaded[f"{prefix}{i}"] for i in range(len(loaded)) if f"{prefix}{i}" in loaded]
+        else:
+            named |= loaded
+    if ordered and named:
+        raise InputError("the arrays of --example must be all in order, or all by name")
+    return ordered or named
+
+
 def _load(path: Path) -> Array | dict[str, Array]:
     with file_errors(path, "read"), path.open("rb") as file:
         try:

@@ -7,6 +7,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Example,
     Inputs,
     InputTensors,
     OutputTensors,
@@ -19,6 +20,7 @@ from opsetc.cli.arguments import (
     Target,
     Threads,
     is_model,
+    load_example,
     parse_shapes,
     parse_state,
     refuse_to_overwrite,
@@ -37,6 +39,7 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    example: Example = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep running.")] = 2,
     profile: Annotated[bool, typer.Option("--profile", help="Also show each kernel's time and share of peak.")] = False,
     html: Annotated[Path | None, typer.Option(help="Write the profile as a page, with a roofline plot.")] = None,
@@ -55,12 +58,20 @@ def command(
         if output:
             refuse_to_overwrite(output, file, records, other, *(Path(x.rpartition("=")[2]) for x in input or ()))
     if is_model(file):
-        model = opsetc.read(file, shapes, output_tensor, parse_state(state), inputs=input_tensor, signature=signature)
+        model = opsetc.read(
+            file,
+            shapes,
+            output_tensor,
+            parse_state(state),
+            inputs=input_tensor,
+            signature=signature,
+            example=load_example(example),
+        )
         module = opsetc.compile(model, target, None, precision.value, records, threads)
     elif input_tensor or output_tensor:
         raise typer.BadParameter("--inputs and --outputs are for a model; a library is compiled already")
-    elif state or signature or (target, precision, records) != ("host", Precision.f32, None):
-        raise typer.BadParameter("--target, --precision, --records, --state and --signature are for a model")
+    elif state or signature or example or (target, precision, records) != ("host", Precision.f32, None):
+        raise typer.BadParameter("--target, --precision, --records, --state, --signature and --example are for a model")
     else:
         module = opsetc.load(file, threads)
     with located(file):

@@ -8,6 +8,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Colours,
+    Example,
     InputTensors,
     Layout,
     Mean,
@@ -23,6 +24,7 @@ from opsetc.cli.arguments import (
     Std,
     Target,
     Threads,
+    load_example,
     parse_shapes,
     parse_state,
     refuse_to_overwrite,
@@ -53,6 +55,7 @@ def command(
     std: Std = None,
     colours: Colours = None,
     layout: Layout = None,
+    example: Example = None,
     depfile: Annotated[
         Path | None, typer.Option(help="Also write the files that were read, as a rule for Make, Ninja or CMake.")
     ] = None,
@@ -71,7 +74,13 @@ def command(
     with shown("compiling", progress):
         report("reading the model")
         read = opsetc.read(
-            model, shapes, output_tensor or None, parse_state(state), inputs=input_tensor, signature=signature
+            model,
+            shapes,
+            output_tensor or None,
+            parse_state(state),
+            inputs=input_tensor,
+            signature=signature,
+            example=load_example(example),
         )
         read = with_pixels(read, pixels, mean, std, colours, layout)
         sources = {model, *read.data_files, *([records] if records else [])}

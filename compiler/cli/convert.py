@@ -8,6 +8,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Colours,
+    Example,
     InputTensors,
     Layout,
     Mean,
@@ -19,6 +20,7 @@ from opsetc.cli.arguments import (
     StatePairs,
     Std,
     ir_files,
+    load_example,
     parse_shapes,
     parse_state,
     with_pixels,
@@ -41,11 +43,18 @@ def command(
     std: Std = None,
     colours: Colours = None,
     layout: Layout = None,
+    example: Example = None,
 ) -> None:
     """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
     output = output or destination or Path(f"{model.stem}.xml")
     read = opsetc.read(
-        model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+        model,
+        parse_shapes(shape),
+        output_tensor,
+        parse_state(state),
+        inputs=input_tensor,
+        signature=signature,
+        example=load_example(example),
     )
     read = with_pixels(read, pixels, mean, std, colours, layout)
     xml, weights_file = ir_files(output, read)

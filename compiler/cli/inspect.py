@@ -7,6 +7,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Example,
     InputTensors,
     OutputTensors,
     Precision,
@@ -18,6 +19,7 @@ from opsetc.cli.arguments import (
     Target,
     Threads,
     is_model,
+    load_example,
     parse_shapes,
     parse_state,
 )
@@ -51,6 +53,7 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    example: Example = None,
 ) -> None:
     """Show what a model or a library holds, and how a model is compiled. It runs none of a library's code."""
     from opsetc.cli import inspection
@@ -60,12 +63,30 @@ def command(
     sources = map(context.get_parameter_source, ("target", "precision", "records", "threads"))
     has_options = any(source and source.name == "COMMANDLINE" for source in sources)
     if not is_model(file):
-        if passes or after or tir or asm or why or has_options or input_tensor or output_tensor or state or signature:
+        if (
+            passes
+            or after
+            or tir
+            or asm
+            or why
+            or has_options
+            or input_tensor
+            or output_tensor
+            or state
+            or signature
+            or example
+        ):
             raise typer.BadParameter("a library can only list its kernels; for passes, code and targets give the model")
         inspection.show(inspection.describe_library(file, graph or kernels))
         return
     model = opsetc.read(
-        file, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+        file,
+        parse_shapes(shape),
+        output_tensor,
+        parse_state(state),
+        inputs=input_tensor,
+        signature=signature,
+        example=load_example(example),
     )
     if kernels or graph or passes or not (after or tir or asm or why):
         inspection.show(inspection.describe_model(model, graph or passes))

@@ -9,6 +9,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Example,
     InputTensors,
     ModelPath,
     OutputTensors,
@@ -16,6 +17,7 @@ from opsetc.cli.arguments import (
     Signature,
     StatePairs,
     ir_files,
+    load_example,
     parse_shapes,
     parse_state,
 )
@@ -52,6 +54,7 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    example: Example = None,
     progress: Annotated[
         bool | None, typer.Option("--progress/--no-progress", help="By default, on a terminal.")
     ] = None,
@@ -61,7 +64,13 @@ def command(
     if output.suffix.lower() != ".xml":
         raise opsetc.Error(f"{output}: a quantized model is written as OpenVINO IR, whose name must end in .xml")
     read = opsetc.read(
-        model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+        model,
+        parse_shapes(shape),
+        output_tensor,
+        parse_state(state),
+        inputs=input_tensor,
+        signature=signature,
+        example=load_example(example),
     )
     xml, weights_file = ir_files(output, read)
     samples = _samples(calibration, read) if calibration else None

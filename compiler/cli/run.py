@@ -7,6 +7,7 @@ import typer
 
 import opsetc
 from opsetc.cli.arguments import (
+    Example,
     Inputs,
     InputTensors,
     OutputTensors,
@@ -15,6 +16,7 @@ from opsetc.cli.arguments import (
     StatePairs,
     Threads,
     is_model,
+    load_example,
     parse_state,
 )
 
@@ -29,6 +31,7 @@ def command(
     output_tensor: OutputTensors = None,
     state: StatePairs = None,
     signature: Signature = None,
+    example: Example = None,
 ) -> None:
     """Run a library on arrays from files."""
     from opsetc.cli import arrays as files
@@ -37,12 +40,17 @@ def command(
     if is_model(file):
         module = opsetc.compile(
             opsetc.read(
-                file, outputs=output_tensor, state=parse_state(state), inputs=input_tensor, signature=signature
+                file,
+                outputs=output_tensor,
+                state=parse_state(state),
+                inputs=input_tensor,
+                signature=signature,
+                example=load_example(example),
             ),
             threads=threads,
         )
-    elif state or input_tensor or signature:
-        raise typer.BadParameter("--state, --inputs and --signature are for a model; a library is compiled already")
+    elif state or input_tensor or signature or example:
+        raise typer.BadParameter("--state, --inputs, --signature and --example are for a model, not a library")
     else:
         module = opsetc.load(file, threads)
     names = output_tensor or [info.name for info in module.outputs]

@@ -8,6 +8,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Colours,
+    Example,
     Inputs,
     InputTensors,
     Layout,
@@ -22,6 +23,7 @@ from opsetc.cli.arguments import (
     Std,
     Target,
     Threads,
+    load_example,
     parse_shapes,
     parse_state,
     shape_option,
@@ -55,6 +57,7 @@ def command(
     std: Std = None,
     colours: Colours = None,
     layout: Layout = None,
+    example: Example = None,
     ssh: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST", help="Measure on this host, which needs only a shell. Repeatable."),
@@ -87,7 +90,13 @@ def command(
         assert model is not None
         usual = parse_shapes(typical, are_numbers=True)
         graph = opsetc.read(
-            model, parse_shapes(shape), output_tensor, parse_state(state), inputs=input_tensor, signature=signature
+            model,
+            parse_shapes(shape),
+            output_tensor,
+            parse_state(state),
+            inputs=input_tensor,
+            signature=signature,
+            example=load_example(example),
         )
         graph = with_pixels(graph, pixels, mean, std, colours, layout)
         feeds = arrays.read_inputs(input, graph.inputs) if input else None

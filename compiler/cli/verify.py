@@ -9,6 +9,7 @@ import typer
 import opsetc
 from opsetc.cli.arguments import (
     Colours,
+    Example,
     Inputs,
     InputTensors,
     Layout,
@@ -23,6 +24,7 @@ from opsetc.cli.arguments import (
     StatePairs,
     Std,
     Threads,
+    load_example,
     parse_shapes,
     parse_state,
     with_pixels,
@@ -57,6 +59,7 @@ def command(
     std: Std = None,
     colours: Colours = None,
     layout: Layout = None,
+    example: Example = None,
     every_tensor: Annotated[
         bool, typer.Option("--every-tensor", help="Compare the inner tensors even if the outputs agree.")
     ] = False,
@@ -85,6 +88,7 @@ def command(
         "outputs": output_tensor,
         "state": parse_state(state),
         "signature": signature,
+        "example": load_example(example),
     }
     feeds = None
     if files or any((pixels, mean, std, colours, layout)):

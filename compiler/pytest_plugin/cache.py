@@ -46,10 +46,11 @@ class Cache:
         *,
         inputs: Iterable[str] | None = None,
         signature: str | None = None,
+        example: Any = None,
         **others: Any,
     ) -> Module:
         """As `opsetc.compile`, through the folder. Each call gives a new module, with fresh state."""
-        model = read(model, shapes, outputs, state, inputs=inputs, signature=signature)
+        model = read(model, shapes, outputs, state, inputs=inputs, signature=signature, example=example)
         variants = variant_options(target, precision, threads, records)  # with the settings that the records choose
         key = self._limit and key_of(model, variants, threads, name, others)
 

@@ -40,13 +40,13 @@ def _is_pure(graph: Graph) -> bool:
     return all(node.op.pure and all(map(_is_pure, bodies(node.op))) for node in graph.nodes)
 
 
-def to_relax(model: ModelSource, shapes: Shapes | None = None) -> Any:
+def to_relax(model: ModelSource, shapes: Shapes | None = None, example: Any = None) -> Any:
     """A `tvm.IRModule` of a model, or of whatever `read` takes, which stock `tvm.compile` can build.
 
     Its `main` takes the inputs in order, and gives the one output or a tuple of them all. It is made of ops named
     `opsetc.*`, with the weights as constants. A model that keeps state is refused.
     """
-    model = read(model, shapes)
+    model = read(model, shapes, example=example)
     with located(model.path):
         graph = Export.trace(model.graph.parameters, keep_f32_between_nodes(model.graph).inline)
         builder = relax.BlockBuilder()

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from opsetc.compilation import options_for
 from opsetc.errors import Error, file_errors
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
-from opsetc.importers import ModelSource, read
+from opsetc.importers import ModelSource, example_or, read
 from opsetc.progress import Draw, bar
 from opsetc.records import read_records
 from opsetc.runtime.runner import runner_program
@@ -68,6 +69,7 @@ def export_tuning(
     typical: Mapping[str, Sequence[int]] | None = None,
     inputs: Feeds | None = None,
     progress: bool | None = None,
+    example: Any = None,
 ) -> Export:
     """Fill a new folder with libraries to measure, and the script `run.sh` that does it. `import_tuning` comes after.
 
@@ -77,7 +79,8 @@ def export_tuning(
     deadline, folder = time.monotonic() + budget_seconds(minutes), Path(folder)
     if not (isinstance(candidates, int) and candidates >= 1 and isinstance(megabytes, int | float) and megabytes > 0):
         raise Error(f"an export needs at least 1 candidate and some megabytes, not {candidates!r} and {megabytes!r}")
-    options, model = options_for(target, precision, threads), read(model, shapes)
+    options = options_for(target, precision, threads)
+    model = read(model, shapes, example=example_or(example, model, inputs))
     path = records_path(records, model)
     known = read_records(path) if path.exists() else []
     with _new_folder(folder), prepared(model, options, known, path, typical, inputs) as (bench, ledger):

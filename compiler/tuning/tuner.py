@@ -7,12 +7,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from opsetc.compilation import options_for
 from opsetc.errors import Error
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
-from opsetc.importers import ModelSource, State, read
+from opsetc.importers import ModelSource, State, example_or, read
 from opsetc.progress import Draw, bar
 from opsetc.records import open_records
 from opsetc.runtime.signature import Feeds
@@ -48,6 +49,7 @@ def tune(
     key: str = DEFAULT_KEY,
     ssh: str | Sequence[str] | None = None,
     state: State | None = None,
+    example: Any = None,
 ) -> TuningReport:
     """Search for faster kernels for `minutes`, and add what is found to `records`, by default `<model's name>.jsonl`.
 
@@ -56,7 +58,8 @@ def tune(
     the devices that the tracker has under `key`, and not on this machine. With `ssh`, it runs on that host or those.
     """
     deadline = time.monotonic() + budget_seconds(minutes)
-    options, model = options_for(target, precision, threads), read(model, shapes, state=state)
+    options = options_for(target, precision, threads)
+    model = read(model, shapes, state=state, example=example_or(example, model, inputs))
     devices_of_run, path = _devices(options, rpc, key, ssh), records_path(records, model)
     known = open_records(path)
     with prepared(model, options, known, path, typical, inputs) as (bench, ledger):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -17,7 +16,7 @@ from opsetc.dtypes import FLOATS
 from opsetc.errors import Error, InputError, located
 from opsetc.files import StrPath
 from opsetc.graph.model import Model, Shapes
-from opsetc.importers import IMPORTERS, ModelSource, State, read
+from opsetc.importers import ModelSource, State, example_or, importer_of, read
 from opsetc.progress import report, shown
 from opsetc.runtime.module import Module, load
 from opsetc.runtime.signature import Feeds, by_name
@@ -47,6 +46,7 @@ def verify(
     state: State | None = None,
     input_tensors: Iterable[str] | None = None,
     signature: str | None = None,
+    example: Any = None,
     reference: Reference = "auto",
     library: StrPath | Module | None = None,
     every_tensor: bool = False,
@@ -65,9 +65,11 @@ def verify(
     with shown("verifying", progress):
         report("reading the model")
         source, given = model, load(library, threads) if isinstance(library, str | PathLike) else library
-        if signature is not None or input_tensors is not None:
+        example = example_or(example, model, inputs)
+        if signature is not None or input_tensors is not None or example is not None:
             ends = None if state else [info.name for info in given.outputs] if given else outputs
-            source = read(source, None if given else shapes, ends, inputs=input_tensors, signature=signature)
+            sizes = shapes if not given else None if example is None else {x.name: x.shape for x in given.inputs}
+            source = read(source, sizes, ends, inputs=input_tensors, signature=signature, example=example)
         model = _as_in(given, source, outputs, state) if given else read(source, shapes, outputs, state)
         defaults: dict[str, Any] = given.description if given else {"target": "host", "precision": "f32"}
         mode: Precision = precision or defaults["precision"]
@@ -153,8 +155,7 @@ def _references(choice: Reference, source: ModelSource, model: Model) -> list[Ca
     """The references to try, in order. A `Model` may have been changed since it was read, so it has no ONNX form."""
     if choice not in get_args(Reference):
         raise Error(f"the reference must be one of {', '.join(map(repr, get_args(Reference)))}, not {choice!r}")
-    is_path = isinstance(source, str | PathLike)
-    is_onnx = IMPORTERS[Path(source).suffix.lower()] == "onnx" if is_path else type(source).__name__ == "ModelProto"
+    is_onnx = importer_of(source) == "onnx"
     is_installed = find_spec("onnxruntime") is not None
     interpreter, onnxruntime = partial(Interpreter, model), partial(OnnxRuntime, model, source=source)
     if choice != "onnxruntime":

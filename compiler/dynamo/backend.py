@@ -23,7 +23,7 @@ from opsetc.dynamo.weights import Snapshot
 from opsetc.errors import Error, ModelError
 from opsetc.graph import require
 
-OPTIONS = {"target": "host", "precision": "f32", "threads": None, "records": None}
+OPTIONS: dict[str, Any] = {"target": "host", "precision": "f32", "threads": None, "records": None}
 MOST_REBUILDS = 2  # for changed weights, before they become inputs
 # How far the first results may be from PyTorch's, as a fraction of the largest. It is for faults, not for rounding.
 TOLERANCES = {torch.float16: 0.05, torch.bfloat16: 0.2, torch.float32: 0.01, torch.float64: 0.01}

@@ -73,7 +73,7 @@ class Library:
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         given = map(arguments.__getitem__, self._positions)
         arrays = [
-            np.full(info.shape, x, info.dtype) if isinstance(x, int) else as_array(x)
+            np.array(x, info.dtype, ndmin=len(info.shape)) if isinstance(x, int) else as_array(x)
             for info, x in zip(self._module.inputs, given)
         ]
         # The library would keep an output of a dynamic shape in its own memory, from which it must be copied.

@@ -7,7 +7,7 @@ into that layer's bias would save nothing more, and would make its padding wrong
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -38,6 +38,7 @@ def with_pixels(
     std: float | Sequence[float] = 1.0,
     colours: Colours = "rgb",
     layout: Layout | None = None,
+    example: Any = None,
 ) -> Model:
     """The model with `uint8[N, H, W, C]` as its input `name`. It gets `(pixel / 255 - mean) / std` in RGB.
 
@@ -45,7 +46,7 @@ def with_pixels(
     has one channel, and "nv12" is `uint8[N, H * 3 / 2, W, 1]`. `layout` is the model's own, and is needed only where
     neither the input's shape nor a convolution shows it.
     """
-    model = read(model)
+    model = read(model, example=example)
     with located(model.path):
         require(colours in get_args(Colours), f"the colours must be {_either(get_args(Colours))}, not {colours!r}")
         require(layout in (None, *CHANNEL_AXES), f"the layout must be {_either(CHANNEL_AXES)}, not {layout!r}")

@@ -120,7 +120,7 @@ def with_guards(model: Model, program: Any, examples: Mapping[str, Any], least_b
     ]
     if not traced:
         return model
-    environment, copies = traced[0][2].shape_env, {}
+    environment, copies = traced[0][2].shape_env, dict[Value, Value]()
 
     def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
         outputs = node.op.apply(*inputs)
@@ -130,20 +130,19 @@ def with_guards(model: Model, program: Any, examples: Mapping[str, Any], least_b
     def checked(*parameters: Value) -> list[Value]:
         given = dict(zip(model.input_names, parameters))
         symbols: dict[Any, Dim] = {}
-        labels, sizes = {}, []
+        labels, sizes = dict[str, str](), []
         for name, axis, node in sorted(traced, key=lambda x: not x[2].expr.is_Symbol):
             dim = given[name].ints()[0] if axis is None else given[name].shape[axis]
             label = sympy.Symbol(name if axis is None else f"{name}.shape[{axis}]")
             sizes.append((label, dim, node.expr))
             if len(new := node.expr.free_symbols - symbols.keys()) == 1 and (line := node.expr.as_poly(*new)):
                 slope, offset = line.all_coeffs()  # `torch.export` lets a size be a line in another
-                symbols[line.gen], labels[line.gen] = (dim - int(offset)) // int(slope), (label - offset) / slope
+                symbols[line.gen] = (dim - int(offset)) // int(slope)
+                labels[str(line.gen)] = str(label) if node.expr.is_Symbol else f"({(label - offset) / slope})"
 
         def check(condition: Any) -> None:
             if condition.free_symbols <= symbols.keys():  # the others are about sizes that depend on data
-                shown = sympy.sstr(condition)
-                for symbol, label in sorted(labels.items(), key=lambda pair: -len(str(pair[0]))):
-                    shown = re.sub(rf"\b{symbol}\b", lambda _, text=str(label): text, shown)
+                shown = re.sub(r"\w+", lambda word: labels.get(word[0], word[0]), str(condition))
                 require(_evaluate(condition, symbols).up, f"PyTorch traced the model only for {shown}")
 
         for label, dim, expr in sizes:

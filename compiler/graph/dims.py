@@ -13,7 +13,7 @@ import itertools
 import math
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -21,7 +21,7 @@ from opsetc.errors import ModelError
 from opsetc.limits import MAX_FORMULA_BITS
 from opsetc.limits import MAX_SIZE as MAX_SIZE
 
-MOST_WORDS = 100  # of a formula in a message; written out in full, shared atoms grow exponentially
+LONGEST_TEXT, DEEPEST_TEXT, MOST_FACTORS = 64, 3, 6  # of a formula in a message
 MOST_TERMS = 256  # of a product that is multiplied out
 
 serials = itertools.count()  # creation order, shared with values and nodes
@@ -46,14 +46,12 @@ class Atom:
         self.source: Source | None = None
         self.symbols: frozenset[Atom] = symbols(*arguments) if arguments else frozenset([self])
 
-    def words(self, depth: int) -> Iterator[str]:
-        if self.kind == "symbol":
-            yield self.name or "?"
-            return
-        for i, argument in enumerate(self.arguments):
-            yield ", " if i else f"{self.kind}("
-            yield from _words(argument, depth - 1)
-        yield ")"
+    @property
+    def label(self) -> str:
+        """What a user knows a symbol by, if anything."""
+        if self.name or not (source := self.source) or source.is_element or source.value.node or not source.value.name:
+            return self.name
+        return f"{source.value.name}.shape[{source.position}]"
 
     @property
     def dim(self) -> Formula:
@@ -147,8 +145,11 @@ class Formula:
         self.__bool__()
 
     def __repr__(self) -> str:
-        words = list(itertools.islice(_words(self, 3), MOST_WORDS + 1))
-        return "".join(words[:MOST_WORDS]) + "..." * (len(words) > MOST_WORDS)
+        """As a person would write it, or "?" if that would be of no help."""
+        if (atom := as_atom(self)) and atom.kind == "symbol":
+            return atom.name or "?"
+        text = _comparison(self) or _spelled(self, DEEPEST_TEXT)
+        return "?" if "?" in text or len(text) > LONGEST_TEXT else text
 
 
 Dim: TypeAlias = int | Formula
@@ -396,13 +397,38 @@ def _exact_quotient(a: Dim, b: Formula) -> Dim | None:
     return quotient
 
 
-def _words(dim: Dim, depth: int) -> Iterator[str]:
-    if depth == 0 and isinstance(dim, Formula):
-        yield "..."
-        return
-    for i, (monomial, factor) in enumerate(reversed(terms(dim))):
-        has_number = factor != 1 or not monomial
-        yield "+" * (i > 0 and factor >= 0) + (str(factor) if abs(factor) < 2**128 else "...") * has_number
-        for position, atom in enumerate(monomial):
-            yield "*" * (has_number or position > 0)
-            yield from atom.words(depth)
+def _comparison(condition: Formula) -> str | None:
+    for dim, signs in ((condition, {"zero": "==", "negative": "<"}), (1 - condition, {"zero": "!=", "negative": ">="})):
+        if (atom := as_atom(dim)) and atom.kind in signs:
+            left = _collect(term for term in terms(atom.arguments[0]) if term[1] > 0)
+            return (
+                f"{_spelled(left, DEEPEST_TEXT)} {signs[atom.kind]} {_spelled(left - atom.arguments[0], DEEPEST_TEXT)}"
+            )
+    return None
+
+
+def _spelled(dim: Dim, depth: int) -> str:
+    if isinstance(dim, Formula) and (depth == 0 or sum(len(monomial) for monomial, _ in dim.terms) > MOST_FACTORS):
+        return "?"
+    text = ""
+    for monomial, factor in sorted(terms(dim), key=lambda term: (term[1] < 0, -len(term[0]))):
+        number = [str(abs(factor)) if abs(factor) < 2**128 else "?"] * (abs(factor) != 1 or not monomial)
+        is_alone = len(number) + len(monomial) == 1 and (factor > 0 or bool(text))
+        text += "-" if factor < 0 else "+" * bool(text)
+        text += "*".join([*number, *(_spelled_atom(atom, depth, is_alone) for atom in monomial)])
+    return text
+
+
+def _spelled_atom(atom: Atom, depth: int, is_alone: bool) -> str:
+    kind, arguments = atom.kind, atom.arguments
+    if kind == "symbol":
+        return atom.label or "?"
+    if kind == "select" and arguments[0] == equal(arguments[2], 1):  # how two sizes broadcast
+        kind, arguments = "max", arguments[1:]
+    if kind in ("select", "zero", "negative"):
+        return "?"
+    texts = [_spelled(argument, depth - 1) for argument in dict.fromkeys(arguments)]
+    if kind == "floordiv":
+        quotient = "//".join(text if text.isidentifier() or text.isdecimal() else f"({text})" for text in texts)
+        return quotient if is_alone else f"({quotient})"
+    return f"{kind * (len(texts) == len(arguments))}({', '.join(texts)})"

@@ -20,6 +20,8 @@ from opsetc.relay_ops.core.control_flow import CHANGING_PIECE, Branch, Repeat
 from opsetc.relay_ops.core.shapes import View
 from opsetc.relay_ops.core.state import AppendState, LoadState, ReadState, StateSizes, StoreState
 
+SIZES_SHOWN = 4  # in the message of a check that fails
+
 Destination: TypeAlias = Callable[[Sequence[str]], str]  # makes room for a result with these sizes; gives the pointer
 
 
@@ -131,7 +133,16 @@ class Driver(StateLauncher):
 
     def _check(self, plan: Plan, value: Value | None) -> None:
         for node, check in plan.checks[value]:
-            self._require(self.c.dim(check.condition), failure_message(node, check))
+            condition, message = self.c.dim(check.condition), failure_message(node, check)
+            symbols = sorted(dims.symbols(check.condition), key=lambda atom: atom.serial)
+            if shown := [atom for atom in symbols if atom.label.strip("?")][:SIZES_SHOWN]:
+                # Only `form` is a format, so a name from a model stays text.
+                form = f'"%s, where {" and ".join(["%s is %lld"] * len(shown))}"'
+                sizes = ", ".join(f"{string_literal(x.label)}, (long long){self.c.dim(x.dim)}" for x in shown)
+                arguments = f"context, OPSETC_CHECK_FAILED, {form}, {string_literal(message)}, {sizes}"
+                self.c.line(f"if (!({condition})) return opsetc_report({arguments});")
+            else:
+                self._require(condition, message)
 
     def _check_shapes(self, values: Sequence[Value], checked: set[Sequence[Dim]]) -> None:
         """With two dynamic axes, having its memory does not show that a shape is sane: one of them may be 0."""

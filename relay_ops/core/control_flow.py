@@ -37,7 +37,8 @@ def _fit(body: Graph, arguments: Sequence[Value]) -> tuple[Graph, list[OuterShap
         inner.setdefault(
             dim,
             dims.symbol(
-                str(dim) if dims.as_atom(dim) else "", *(min(max(n, 0), dims.MAX_SIZE) for n in dims.bounds(dim))
+                atom.label if (atom := dims.as_atom(dim)) else "",
+                *(min(max(n, 0), dims.MAX_SIZE) for n in dims.bounds(dim)),
             ),
         )
     parameters = [Value(TensorType([inner.get(dim, dim) for dim in x.shape], x.dtype)) for x in arguments]

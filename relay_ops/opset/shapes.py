@@ -79,7 +79,7 @@ class SqueezeV0(Movement):
 
 @op(since=15)
 class Squeeze(SqueezeV0):
-    allow_axis_skip: bool = False  # only widens OpenVINO's inferred rank; ranks are static here
+    allow_axis_skip: bool = False  # a named axis of dynamic size may stay; the IR importer deals with that
 
 
 @op(since=1)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from opsetc.errors import ModelError
-from opsetc.graph import Graph, Value, dims, parameter, require
+from opsetc.graph import Graph, Value, constant, dims, parameter, require
 from opsetc.graph.model import Model, Shapes, set_shapes
 from opsetc.graph.subgraph import keep_checks
 from opsetc.graph.tracing import budget, budgeted, keep, named
@@ -17,7 +19,12 @@ from opsetc.importers.ir.document import Layer, Network, parse, split_names, tex
 from opsetc.importers.ir.legacy_ports import with_legacy_ports
 from opsetc.importers.ir.port_maps import READERS
 from opsetc.importers.ir.weights import Weights
+from opsetc.importers.ranks import Case, Ranks
 from opsetc.importers.unsupported import refuse_unsupported
+from opsetc.relay_ops.core.shapes import unsqueeze
+from opsetc.relay_ops.declaration import Op, positive_axis, single_int
+from opsetc.relay_ops.opset.infrastructure import If
+from opsetc.relay_ops.opset.shapes import Squeeze, SqueezeV0
 
 STRUCTURAL = ("Parameter", "Result", "Const", "Constant")
 
@@ -39,6 +46,7 @@ def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) 
     parameters = [_input(layer, shapes or {}) for layer in network.parameters]
     graph = reader.graph(network, set_shapes(parameters, shapes) if shapes else parameters)
     tensors = {name: reader.made[layer][i] for name, (layer, i) in _ports(network).items()}
+    tensors = {name: x for name, x in tensors.items() if isinstance(x, Value)}
     model = Model.of(graph, output_names, root.get("name", ""), path, tensors, reader.weights.files_read)
     return with_legacy_ports(model, own_ports) if root.get("version") == "10" else model
 
@@ -54,20 +62,24 @@ class Reader:
 
     def graph(self, network: Network, parameters: Sequence[Value]) -> Graph:
         def build(*arguments: Value) -> list[Value]:
-            made: dict[Layer, Sequence[Value]] = {layer: [x] for layer, x in zip(network.parameters, arguments)}
+            made: dict[Layer, Sequence[Any]] = {layer: [x] for layer, x in zip(network.parameters, arguments)}
+            ranks = Ranks()
             for layer in network.order:
                 with named(layer.name, layer.type):
                     if layer not in made:
-                        made[layer] = self._outputs(layer, [made[source][i] for source, i in layer.inputs])
+                        inputs = [made[source][i] for source, i in layer.inputs]
+                        if layer.type in ("Assign", "ReadValue", "Result"):
+                            inputs = [ranks.settled(x, f"the input of {layer}") for x in inputs]
+                        made[layer] = ranks.apply(partial(self._outputs, layer), inputs)
                     count = len(made[layer])
                     require(len(layer.outputs) <= count, f"has {len(layer.outputs)} output ports for {count} outputs")
                     keep_checks()
-            self.made |= made
+            self.made |= {layer: [*map(ranks.current, outputs)] for layer, outputs in made.items()}
             return [made[layer][0] for layer in network.results]
 
         return Graph.trace(parameters, build)
 
-    def _outputs(self, layer: Layer, inputs: list[Value]) -> Sequence[Value]:
+    def _outputs(self, layer: Layer, case: Case, inputs: list[Value]) -> Sequence[Value]:
         if layer.type == "Result":
             return inputs
         if layer.type in STRUCTURAL:
@@ -78,10 +90,25 @@ class Reader:
             if cls.name in READERS
             else read_attributes(cls, layer.data.attrib)
         )
-        outputs = op.apply(*inputs)
+        with named(layer.name, layer.type):
+            outputs = op.apply(*_with_rank_chosen(op, inputs, case))
         if cls.name == "Assign":
             keep(*outputs)
         return outputs
+
+
+def _with_rank_chosen(op: Op, inputs: list[Value], case: Case) -> list[Value]:
+    """The inputs of `op`, with a constant for that which would leave the rank of its result to the run."""
+    if isinstance(op, If) and [x.rank for x in op.then_body.results] != [x.rank for x in op.else_body.results]:
+        return [constant(case.choose(single_int(inputs[0], "the condition"), True, "If")), *inputs[1:]]
+    if not isinstance(op, SqueezeV0) or not inputs or inputs[0].is_static:
+        return inputs
+    x, listed = inputs[0], inputs[1].ints() if len(inputs) > 1 else []
+    if listed and not (isinstance(op, Squeeze) and op.allow_axis_skip and dims.is_static(*listed)):
+        return inputs
+    axes = [positive_axis(axis, x.rank) for axis in listed] or range(x.rank)
+    ones = [axis for axis in axes if case.choose(dims.equal(x.shape[axis], 1), bool(listed), "Squeeze")]
+    return [x, constant(ones)] if ones else [unsqueeze(x, 0), constant([0])]  # no axes would mean all
 
 
 def _input_name(layer: Layer) -> str:

@@ -1,7 +1,7 @@
 """The converter for If.
 
-Ranks are static, but exporters write Ifs whose branches differ in rank (PyTorch does for `squeeze`), or of which only
-one fits the inputs. Then one branch is compiled, behind a run-time check that the condition chooses it.
+Exporters write Ifs whose branches differ in rank (PyTorch does for `squeeze`), which `importers/ranks.py` deals with.
+If only one branch fits the inputs, it is compiled behind a run-time check that the condition chooses it.
 """
 
 from __future__ import annotations
@@ -47,8 +47,8 @@ def if_node(node: OnnxNode, condition: Value) -> list[Any]:
         assume_that(holds if side else 1 - holds, f"these inputs choose the {BRANCHES[not side]}, which {reason}")
         return run(side)
 
-    if isinstance(holds, int):
-        return run(bool(holds))
+    if isinstance(known := node.scope.case.known(holds), int):
+        return run(bool(known))
     # This comes first because a rehearsal reads each branch twice, which doubles again with each level of nesting.
     if isinstance(plain := attempt(partial(branch, condition, *(partial(only_tensors, x) for x in BRANCHES))), list):
         return plain
@@ -62,9 +62,7 @@ def if_node(node: OnnxNode, condition: Value) -> list[Any]:
     forms = list(map(_common_form, rehearsed[True], rehearsed[False]))
     if any(form is None for form in forms):
         fitting = [side for side in BRANCHES if _has_declared_ranks(node, rehearsed[side])]
-        side = node.scope.guesses.setdefault(repr((node.scope.callers, node.proto.output)), fitting != [False])
-        gives = f"gives {rehearsed[not side]} where the other gives {rehearsed[side]}"
-        return assume(side, f"{gives}; fix the input shapes to compile it")
+        return run(node.scope.case.choose(holds, fitting != [False], "If"))
 
     def tensors(side: bool) -> list[Value]:
         return [x for result, form in zip(run(side), forms) for x in to_tensors(result, form)]

@@ -22,11 +22,11 @@ from opsetc.importers.onnx.functions import function_key, imported_opsets, node_
 from opsetc.importers.onnx.ordering import stored_names
 from opsetc.importers.onnx.scope import Scope
 from opsetc.importers.onnx.tensors import TensorReader, dtype_of
+from opsetc.importers.ranks import made
 from opsetc.importers.unsupported import refuse_unsupported
 
 # Names that exporters give to any size that is dynamic, with no claim that two of them are equal.
 PLACEHOLDERS = {"", "?", "*", "-1", "none", "unk", "unknown", "dynamic"}
-MOST_ATTEMPTS = 16
 
 
 def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) -> Model:
@@ -54,7 +54,7 @@ def _read(proto: ModelProto, shapes: Shapes | None, path: Path | None) -> Model:
     functions = {function_key(function): function for function in proto.functions}
     budget().expect_nodes(node_count(proto.graph.node, functions))
     reader = TensorReader(path)
-    scope = Scope(convert_node, imported_opsets(proto.opset_import), reader, functions, guesses={})
+    scope = Scope(convert_node, imported_opsets(proto.opset_import), reader, functions)
     refuse_unsupported(_unsupported(proto, scope))
     graph, tensors = _trace(proto.graph, scope, _parameters(proto.graph, shapes or {}))
     output_names = [output.name for output in proto.graph.output]
@@ -69,7 +69,6 @@ def _unsupported(proto: ModelProto, scope: Scope) -> Iterator[tuple[str, str]]:
 
 
 def _trace(graph: GraphProto, scope: Scope, parameters: list[Value]) -> tuple[Graph, dict[str, Value]]:
-    """Only later nodes show which branch of an If was the wrong one to assume, so a failure revises the guesses."""
     tensors: dict[str, Value] = {}
     given = with_own_sizes(graph, parameters)
     inputs = {old.name: x for old, x in zip(parameters, given)}
@@ -82,24 +81,10 @@ def _trace(graph: GraphProto, scope: Scope, parameters: list[Value]) -> tuple[Gr
         for info, value in zip(graph.output, values):
             require(isinstance(value, Value), f"only tensors can be outputs, but {info.name!r} is {value}")
         names = (name for node in graph.node for name in (*node.input, *node.output) if name and isinstance(name, str))
-        tensors.update((name, value) for name in names if isinstance(value := inner.lookup(name), Value))
+        tensors.update((name, value) for name in names if isinstance(value := made(inner.lookup(name)), Value))
         return values
 
-    failures: list[ModelError] = []
-    revised: set[str] = set()
-    while len(failures) < MOST_ATTEMPTS:
-        try:
-            return Graph.trace(parameters, results), tensors
-        except ModelError as error:
-            failures.append(error)
-        while scope.guesses and next(reversed(scope.guesses)) in revised:
-            revised.remove(scope.guesses.popitem()[0])
-        if not scope.guesses:
-            break
-        latest = next(reversed(scope.guesses))
-        scope.guesses[latest] = not scope.guesses[latest]
-        revised.add(latest)
-    raise failures[0]
+    return Graph.trace(parameters, results), tensors
 
 
 def _parameters(graph: GraphProto, shapes: Shapes) -> list[Value]:

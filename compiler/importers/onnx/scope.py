@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -15,8 +15,9 @@ from opsetc.graph import Dim, Node, Value, constant, require
 from opsetc.graph.subgraph import keep_checks
 from opsetc.graph.tracing import named
 from opsetc.importers.onnx.branch_inputs import BranchInput
-from opsetc.importers.onnx.ordering import in_running_order, node_label
+from opsetc.importers.onnx.ordering import in_running_order, names_read, node_label
 from opsetc.importers.onnx.tensors import TensorReader
+from opsetc.importers.ranks import Case, Ranks, Uncertain
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -27,8 +28,7 @@ class Scope:
     opsets: Mapping[str, int]
     tensors: TensorReader
     functions: Mapping[FunctionKey, FunctionProto]
-    # For each If whose branches cannot both be compiled, which one is assumed to be taken. All scopes share it.
-    guesses: dict[str, bool]
+    case: Case = field(default_factory=Case)  # under which the current node is converted
     values: ChainMap[str, Any] = field(default_factory=ChainMap)  # an initializer is a function that loads it
     ranks: Mapping[str, int] = field(default_factory=dict)  # as the model declares them
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being called
@@ -55,16 +55,34 @@ class Scope:
 
     def run_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[Any]:
         keep_checks()  # those of the enclosing node, so that they bear its name and come first
+        ranks = Ranks(self.case)
         for proto in in_running_order(nodes):
-            # Inside a function, the calling node is the one that the user knows.
-            with named(node_label(proto), proto.op_type) if not self.callers else nullcontext():
-                results = self.convert_node(self, proto, [self.lookup(name) if name else None for name in proto.input])
+            with self._blaming(proto):
+                inputs = [self.lookup(name) if name else None for name in proto.input]
                 keep_checks()
-                for i, name in enumerate(proto.output):
-                    if name:
-                        require(i < len(results) and results[i] is not None, f"its output {name!r} is not supported")
-                        self.values[name] = results[i]
-        return list(map(self.lookup, outputs))
+                inner = names_read(proto).difference(proto.input) if ranks.has_forked else ()
+                captured = sorted(name for name in inner if isinstance(self.values.get(name), Uncertain))
+                results = ranks.apply(partial(self._run_node, proto, captured), [*map(self.lookup, captured), *inputs])
+                self.values.update(zip(filter(None, proto.output), results))
+        return [ranks.settled(self.lookup(name), f"output {name!r}", self.ranks.get(name)) for name in outputs]
+
+    def _run_node(self, proto: NodeProto, captured: Sequence[str], case: Case, inputs: list[Any]) -> list[Any]:
+        """The outputs that have names. `inputs` starts with the values that its subgraphs have `captured`."""
+        scope = replace(self, case=case)
+        if case.answers:  # it may be a rehearsal, of which nothing must stay
+            scope = replace(scope, values=self.values.new_child(dict(zip(captured, inputs))), measured=set())
+        with self._blaming(proto):
+            results = self.convert_node(scope, proto, inputs[len(captured) :])
+            keep_checks()
+            for i, name in enumerate(proto.output):
+                require(
+                    not name or (i < len(results) and results[i] is not None), f"its output {name!r} is not supported"
+                )
+        return [result for result, name in zip(results, proto.output) if name]
+
+    def _blaming(self, proto: NodeProto) -> AbstractContextManager[None]:
+        """Inside a function, the calling node is the one that the user knows."""
+        return nullcontext() if self.callers else named(node_label(proto), proto.op_type)
 
     def lookup(self, name: str) -> Any:
         require(name in self.values, f"nothing defines the value {name!r}")

@@ -10,14 +10,14 @@ from opsetc.dtypes import HALF_FLOATS
 from opsetc.errors import ModelError
 from opsetc.graph import Dim, Value, constant, dims, require, vector
 from opsetc.graph.nodes import ancestors, objects
-from opsetc.graph.subgraph import assume_that, keep_checks
+from opsetc.graph.subgraph import keep_checks
 from opsetc.graph.tracing import named
 from opsetc.importers.onnx.node import OnnxNode, converts
 from opsetc.importers.onnx.tensors import string_constant
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.elementwise import broadcast_shape
 from opsetc.relay_ops.core.movement import broadcast_to, pad
-from opsetc.relay_ops.core.shapes import drop_axes, reshape, squeeze, unsqueeze
+from opsetc.relay_ops.core.shapes import reshape, squeeze, unsqueeze
 from opsetc.relay_ops.declaration import positive_axis, same_type
 from opsetc.relay_ops.opset.generation.ranges import Range
 from opsetc.relay_ops.opset.shapes import Reshape
@@ -114,16 +114,7 @@ def given_ints(node: OnnxNode, name: str, given: Value | None) -> list[Dim] | No
 def squeeze_node(node: OnnxNode, x: Value, axes: Value | None) -> Value:
     if named := given_ints(node, "axes", axes and _sized(node, axes, lambda rank: x.rank - rank)):
         return squeeze(x, *(dict.fromkeys(positive_axis(axis, x.rank) for axis in named)))
-    ones = [dims.equal(size, 1) for size in x.shape]
-    certain = list(map(dims.certain, ones))
-    rank = node.declared_rank()
-    if dims.is_static(*ones) or rank is None or rank >= x.rank - sum(certain):
-        assume_that(
-            dims.equal(sum(ones), sum(certain)), f"a dynamic size of {x} is 1, which changes the rank; fix the shapes"
-        )
-        return drop_axes(x, certain, sum(certain))
-    require(dims.equal(sum(ones), x.rank - rank), f"the axes of size 1 in {x} do not leave the {rank} declared")
-    return drop_axes(x, ones, x.rank - rank)
+    return node.scope.case.squeezed(x, node.declared_rank())
 
 
 @converts("Unsqueeze")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from opsetc.dtypes import NUMBERS, item_size
 from opsetc.graph import Dim, Value, constant, dims, require, vector
+from opsetc.importers.ranks import Case
 from opsetc.importers.tflite.operator import Operator, converts
 from opsetc.importers.tflite.tensors import Tensor
 from opsetc.relay_ops.core.arithmetic import equal, where
@@ -39,7 +40,8 @@ def reshape(op: Operator, x: Value, shape: Value | None = None) -> Value:
 
 @converts("SQUEEZE", plain=True)
 def remove_axes(op: Operator, x: Value) -> Value:
-    axes = op["squeeze_dims"] or [axis for axis, size in enumerate(x.shape) if size == 1]
+    if not (axes := op["squeeze_dims"]):
+        return Case().squeezed(x)
     return squeeze(x, *dict.fromkeys(axis + x.rank if -x.rank <= axis < 0 else axis for axis in axes))
 
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 from opsetc import limits
 from opsetc.dtypes import TABLE
 from opsetc.errors import ModelError
 from opsetc.graph import Value, constant, dims, require
 from opsetc.graph.subgraph import keep_checks
-from opsetc.graph.tracing import keep, named
+from opsetc.graph.tracing import keep, named, rehearsal
+from opsetc.importers.ranks import Case, Ranks, Uncertain
 from opsetc.importers.tflite.flatbuffer import ABSENT, Step, Subgraph
 from opsetc.importers.tflite.operator import Operator, converters
 from opsetc.importers.tflite.tensors import Declaration, Tensor
-from opsetc.relay_ops.core.control_flow import branch, repeat
+from opsetc.relay_ops.core.control_flow import attempt, branch, repeat
 from opsetc.relay_ops.core.movement import full
 from opsetc.relay_ops.core.shapes import reshape
 from opsetc.relay_ops.core.state import Assign, ReadValue
-from opsetc.relay_ops.declaration import require_type
+from opsetc.relay_ops.declaration import require_type, single_int
 
 Wire: TypeAlias = Tensor | str  # a string is the handle of a resource variable
 
@@ -34,6 +36,7 @@ class Builder:
     loaded: dict[str, Value] = field(default_factory=dict)  # what the variables hold when a run starts
     callers: tuple[int, ...] = ()
     tensors: dict[str, Value] = field(default_factory=dict)  # those of the main subgraph, by name
+    case: Case = field(default_factory=Case)  # under which the calling step is converted
 
     def main(self, *inputs: Value) -> list[Value]:
         for index, subgraph in self.subgraphs.items():
@@ -65,8 +68,12 @@ class Builder:
         looked_up = (i for step in subgraph.steps if step.kind == "EMBEDDING_LOOKUP" for i in step.inputs[1:])
         tables = {_address(subgraph.tensors[i]) for i in looked_up if i != ABSENT}
 
+        ranks, waiting = Ranks(self.case), dict[int, Uncertain]()
+
         def read(position: int) -> Wire:
             tensor = subgraph.tensors[position]
+            if position in waiting:
+                wires[position] = tensor.holding(ranks.settled(waiting.pop(position), f"{tensor}"))
             if position in wires:
                 return wires[position]
             if position in state:
@@ -81,6 +88,14 @@ class Builder:
 
         for step in subgraph.steps:
             with named(subgraph.name_of(step), step.kind):
+                if inner.may_wait(step, subgraph) and (_may_choose_rank(step) or waiting.keys() & step.inputs):
+                    given = [waiting.get(i) or (None if i == ABSENT else read(i)) for i in step.inputs]
+                    for i, x in zip(step.outputs, ranks.apply(partial(inner.apply_in_case, step, subgraph), given)):
+                        if isinstance(x, Uncertain):
+                            waiting[i] = x
+                        else:
+                            wires[i] = subgraph.tensors[i].holding(x)
+                    continue
                 inputs = [None if i == ABSENT else read(i) for i in step.inputs]
                 op = _operator(step, subgraph)
                 wires.update(zip(step.outputs, inner.apply(op, inputs)))
@@ -105,6 +120,23 @@ class Builder:
         op.require_outputs(len(results))
         return list(map(_declared, op.outputs, results))
 
+    def may_wait(self, step: Step, subgraph: Subgraph) -> bool:
+        """Whether `Ranks` may convert `step` later and several times: it has no effect, and real results."""
+        tensors = [subgraph.tensors[i] for i in (*step.inputs, *step.outputs) if i != ABSENT]
+        is_pure = step.kind not in _STRUCTURAL or (step.kind == "IF" and not self.variables)
+        return is_pure and all(x.dtype in TABLE and not x.is_variable for x in tensors)
+
+    def apply_in_case(self, step: Step, subgraph: Subgraph, case: Case, given: list[Any]) -> list[Value]:
+        inputs = [subgraph.tensors[i].holding(x) if isinstance(x, Value) else x for i, x in zip(step.inputs, given)]
+        with named(subgraph.name_of(step), step.kind):
+            op = _operator(step, subgraph)
+            if step.kind == "SQUEEZE" and not op["squeeze_dims"] and len(inputs) == 1 and inputs[0]:
+                inputs = [replace(inputs[0], value=case.squeezed(inputs[0].value))]
+                return _values([_declared(op.output, inputs[0])])
+            results = _values(replace(self, case=case).apply(op, inputs))
+            keep_checks()
+        return results
+
     def call_in_body(
         self, index: int, arguments: Sequence[Wire], variables: Sequence[Value]
     ) -> tuple[list[Wire], list[Value]]:
@@ -123,7 +155,13 @@ class Builder:
 
             return build
 
-        values = branch(_tensor(inputs[0]).value, body(op["then_subgraph_index"]), body(op["else_subgraph_index"]))
+        condition, bodies = _tensor(inputs[0]).value, [body(op[f"{x}_subgraph_index"]) for x in ("then", "else")]
+        if isinstance(values := attempt(partial(branch, condition, *bodies)), ModelError):
+            with rehearsal():
+                then_ranks, else_ranks = ([x.rank for x in build()] for build in bodies)
+            if self.variables or then_ranks == else_ranks:
+                raise values
+            values = bodies[not self.case.choose(single_int(condition, "the condition"), True, "IF")]()
         self.variables.update(zip(self.variables, values))
         return [Tensor(value) for value in values[len(self.variables) :]]
 
@@ -220,6 +258,10 @@ def node_counts(subgraphs: Sequence[Subgraph], main: int) -> dict[int, int]:
 
     count(main)
     return counts
+
+
+def _may_choose_rank(step: Step) -> bool:
+    return step.kind == "IF" or (step.kind == "SQUEEZE" and not step.options.get("squeeze_dims"))
 
 
 def _operator(step: Step, subgraph: Subgraph) -> Operator:

@@ -91,14 +91,6 @@ def test_a_declared_rank_gives_the_length_of_a_shape():
         opsetc.read(parse(text.format("float[]"), one=np.float32(1)))
 
 
-def test_squeeze_without_axes_checks_the_dynamic_sizes():
-    text = "g (float[n, 1, m] x) => ({} y) {{ y = Squeeze(x) }}"
-    module = check_with_onnxruntime(parse(text.format("float[]")), [noise(2, 1, 3)])
-    with pytest.raises(opsetc.Error, match="changes the rank"):
-        module.run([noise(1, 1, 3)])
-    check_with_onnxruntime(parse(text.format("float[?]")), [noise(1, 1, 3)], [noise(3, 1, 1)])
-
-
 def test_gather_refuses_an_index_out_of_range():
     for run in runners(parse("g (float[4, 2] x, int32[n] i) => (float[n, 2] y) { y = Gather(x, i) }")):
         assert_close(run([noise(4, 2), np.int32([-4, 3])])["y"], noise(4, 2)[[0, 3]])

@@ -54,12 +54,13 @@ def test_of_branches_that_differ_in_rank_the_one_that_suits_later_nodes_is_compi
     x = noise(2, served, 3)
     for run in runners(squeeze_if_possible(f"y = Transpose<perm = {order}>(squeezed)")):
         assert_close(run([x])["y"], x.squeeze().T)
-        with pytest.raises(opsetc.Error, match=r"'squeezed'.*these inputs choose the \w+_branch"):
+        with pytest.raises(opsetc.Error, match=r"'squeezed'.*a later node does not take"):
             run([noise(2, refused, 3)])
 
 
-def test_a_declared_rank_chooses_between_branches():
-    assert opsetc.read(squeeze_if_possible("", "float[2, n, 3] squeezed")).outputs[0].shape == (2, "n", 3)
+def test_a_declared_rank_does_not_hide_that_branches_differ():
+    with pytest.raises(opsetc.ModelError, match="depends on whether n == 1"):
+        opsetc.read(squeeze_if_possible("", "float[2, n, 3] squeezed"))
 
 
 def test_fixed_shapes_settle_a_branch_before_it_is_converted():

@@ -38,11 +38,12 @@ class Source(NamedTuple):
 class Atom:
     """A symbol, or a function of dims that no polynomial can express. Equal atoms are one object."""
 
-    __slots__ = ("__weakref__", "arguments", "high", "kind", "low", "name", "serial", "source", "symbols")
+    __slots__ = ("__weakref__", "arguments", "high", "kind", "low", "name", "origin", "serial", "source", "symbols")
 
     def __init__(self, kind: str, arguments: tuple[Dim, ...], low: int, high: int, name: str = "") -> None:
         self.kind, self.arguments, self.low, self.high, self.name = kind, arguments, low, high, name
         self.serial = next(serials)
+        self.origin = self.serial  # shared by the symbols that stand for one size of the file's
         self.source: Source | None = None
         self.symbols: frozenset[Atom] = symbols(*arguments) if arguments else frozenset([self])
 
@@ -159,6 +160,13 @@ _atoms: weakref.WeakValueDictionary[tuple[str, tuple[Dim, ...]], Atom] = weakref
 def symbol(name: str = "", low: int = 0, high: int = MAX_SIZE) -> Formula:
     """A new unknown, distinct from all others. The first value that has it as a size becomes its source."""
     return Atom("symbol", (), low, high, name).dim
+
+
+def copy_of(atom: Atom) -> Formula:
+    """A new unknown for the same size of a model's inputs, so that `shapes` fixes both at once."""
+    copy = Atom("symbol", (), atom.low, atom.high, atom.name)
+    copy.origin = atom.origin
+    return copy.dim
 
 
 def as_atom(dim: Dim) -> Atom | None:

@@ -186,11 +186,14 @@ def tensor_info(name: str, value: Value, aliases: Iterable[str] = ()) -> TensorI
 
 
 def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:
-    """New parameters with `shapes`. A number fixes a size, in every input that shares it; a name or None opens it."""
+    """New parameters with `shapes`. A number fixes a size, in every input that shares it; a name or None opens it.
+
+    A batch that is fixed at 1 stays so. `read` changes it afterwards, which takes more than inferring types again.
+    """
     declared = {value.name: value for value in parameters}
     names: dict[str, dims.Dim] = {}
     settled: dict[dims.Dim, dims.Dim] = {}
-    fixed: dict[str, int] = {}  # by name, which is all that connects the sizes of an input that only a branch reads
+    fixed: dict[int, int] = {}  # by origin, which is all that connects the sizes of an input that only a branch reads
     for name, shape in shapes.items():
         if name not in declared:
             raise ModelError(f"a shape was given for {name!r}, but the inputs are {', '.join(map(repr, declared))}")
@@ -210,8 +213,8 @@ def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:
                     f"input {name!r} is {declared[name]}, which the shape {tuple(shapes[name])} does not fit"
                 )
             new = int(size)
-            if (atom := dims.as_atom(old)) and atom.name:
-                fixed.setdefault(atom.name, new)
+            if atom := dims.as_atom(old):
+                fixed.setdefault(atom.origin, new)
         if not dims.is_static(old):
             settled.setdefault(old, new)
         return new
@@ -220,9 +223,24 @@ def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:
         atom = dims.as_atom(old)
         if not atom:
             return old
-        return settled.setdefault(old, fixed.get(atom.name, dims.symbol(atom.name, atom.low, atom.high)))
+        return settled.setdefault(old, fixed.get(atom.origin, dims.copy_of(atom)))
 
+    batches = [shape[0] for name, shape in shapes.items() if declared[name].shape[:1] == (1,) and shape[0] != 1]
     new_shapes = {
-        name: [given(name, *pair) for pair in zip(declared[name].shape, shape)] for name, shape in shapes.items()
+        name: [
+            given(name, *pair) for pair in zip(declared[name].shape, _for_one_sample(declared[name], shape, batches))
+        ]
+        for name, shape in shapes.items()
     }
     return [parameter(new_shapes.get(x.name) or map(reopened, x.shape), x.dtype, x.name) for x in parameters]
+
+
+def _for_one_sample(x: Value, shape: Sequence[Any], batches: Sequence[Any]) -> Sequence[Any]:
+    """`shape` with 1 for the first axis that is a batch, if any. `batches` are the sizes given to a leading 1."""
+    for axis, (old, size) in enumerate(zip(x.shape, shape)):
+        is_open = size is None or size == -1
+        is_valid = is_open or isinstance(size, str) or (hasattr(size, "__index__") and size >= 0)
+        is_batch = old == 1 if dims.is_static(old) else not is_open and (axis == 0 or isinstance(size, str))
+        if is_valid and is_batch and size in batches:
+            return [*shape[:axis], 1, *shape[axis + 1 :]]
+    return shape

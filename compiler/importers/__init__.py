@@ -47,6 +47,7 @@ def read(
     arguments for a `torch.nn.Module`, or for one saved whole as .pt or .pth: a tuple, or a dict by name.
     """
     from opsetc.graph.model import Model
+    from opsetc.importers.batching import with_new_batch
     from opsetc.importers.cutting import Cut, listed, with_inputs
     from opsetc.importers.state import feeds_state, with_state
 
@@ -62,7 +63,8 @@ def read(
         model = _imported(model, shapes, cut=cut, **options)
     else:  # the cut comes first, since the part that it drops need not fit the shapes
         model = with_inputs(model if state else model.with_outputs(outputs), inputs).with_shapes(shapes)
-    return model if state is None else with_state(model, state).with_outputs(outputs)
+    model = with_new_batch(model, shapes)
+    return with_state(model, state, outputs) if state is not None else model
 
 
 def importer_of(model: ModelSource) -> str:

@@ -120,7 +120,7 @@ def with_inputs(model: Model, names: Sequence[str] | None) -> Model:
         def copied(node: Node, *inputs: Value) -> Sequence[Value]:
             made: Sequence[Value] = node.op.apply(*inputs)
             if isinstance(node.op, Dims):  # it reads a size from the first tensor that has it, which may be cut away
-                elements = [sizes[n] if n in sizes else dims.substitute(n, known) for n in node.op.elements]
+                elements = [sizes[n] if n in sizes else dims.substitute(n, known) for n in node.outputs[0].ints()]
                 if dims.symbols(*elements) <= new_symbols:
                     made = [vector(objects(elements).reshape(node.op.shape), node.op.dtype)]
             made = [cut.get(old, value) for old, value in zip(node.outputs, made)]

@@ -24,16 +24,16 @@ if TYPE_CHECKING:
 PAST, PRESENT = "past_key_values.", "present."
 
 
-def with_state(model: Model, state: State | None) -> Model:
-    """`model` with a variable, named after the input, in place of each pair."""
-    if state is None or state == {}:
+def with_state(model: Model, state: State, wanted: Sequence[str] | None = None) -> Model:
+    """`model` with a variable, named after the input, in place of each pair. `wanted` replaces its outputs."""
+    if state == {}:
         return model
     with located(model.path):
         pairs = _pairs(model, state)
         results = dict(zip(model.output_names, model.graph.results))
         kept = [x for x in model.graph.parameters if x.name not in pairs]
         outputs = [name for name in model.output_names if name not in pairs.values()]
-        require(bool(outputs), "`state` would leave the model with no output")
+        require(bool(outputs or wanted), "`state` would leave the model with no output")
         new = {value: value for value in model.tensors.values() if value.foldable}
 
         def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
@@ -54,7 +54,7 @@ def with_state(model: Model, state: State | None) -> Model:
 
         graph = Graph.trace(kept, build)
     tensors = {name: new[value] for name, value in model.tensors.items() if value in new}
-    return Model.of(graph, outputs, model.name, model.path, tensors, model.data_files)
+    return Model.of(graph, outputs, model.name, model.path, tensors, model.data_files).with_outputs(wanted)
 
 
 def feeds_state(state: State | None, output: str) -> bool:

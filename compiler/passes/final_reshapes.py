@@ -1,10 +1,11 @@
-"""Letting a dynamic size of 0 copy an axis in the Reshapes that end a model, where no later op needs its formula."""
+"""Letting a dynamic size of 0 copy an axis in the Reshapes that end a model, and in others that need to."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from opsetc.graph import Graph, Node, Value
+from opsetc.importers.zero_sizes import copying_reshapes
 from opsetc.relay_ops.core.conversion import Convert
 from opsetc.relay_ops.core.elementwise import Elementwise
 from opsetc.relay_ops.core.movement import Transpose
@@ -13,7 +14,7 @@ from opsetc.relay_ops.opset.shapes import Identity, Reshape
 
 def let_zeros_copy(graph: Graph) -> Graph:
     needs_formulas: set[Value] = set()
-    final: set[Node] = set()
+    final = copying_reshapes(graph)
     for node in reversed(graph.nodes):
         is_final = needs_formulas.isdisjoint(node.outputs)
         if is_final and isinstance(node.op, Reshape) and node.op.special_zero and not node.inputs[1].foldable:

@@ -132,8 +132,11 @@ def verify(
 def _as_in(library: Module, source: ModelSource, outputs: Iterable[str] | None, state: State | None) -> Model:
     """The model with the library's input shapes and outputs."""
     offered = [info.name for info in library.outputs]
+    # A name in `shapes` would tie sizes that may differ. Only a batch, which the file may fix at 1, needs its own.
+    kept = {size for info in library.inputs for size in info.shape[:1]}
+    shapes = {x.name: [n if isinstance(n, int) or n in kept else None for n in x.shape] for x in library.inputs}
     with located("the library does not fit the model"):
-        model = read(source, {info.name: info.shape for info in library.inputs}, offered, state)
+        model = read(source, shapes, offered, state)
     model = model.with_outputs(outputs)
     with located(model.path):
         taken = list(by_name(model.inputs, {x.name: x.dtype for x in library.inputs}).items())

@@ -5,8 +5,9 @@ import pytest
 
 import opsetc
 from opsetc.graph import dims, parameter, vector
+from opsetc.relay_ops.opset.reductions import ReduceSum
 from opsetc.relay_ops.opset.shapes import Reshape
-from support import check, model_of, noise
+from support import assert_close, check, model_of, noise
 from support.onnx_oracle import check_with_onnxruntime, parse, runners
 
 BY_ANOTHER = """g (float[a, 6] x, float[n] other) => (y) {{
@@ -57,16 +58,42 @@ def test_layers_keep_their_formulas_behind_a_check():
         module.run([noise(2, 0, 4)])
 
 
-@pytest.mark.parametrize(
-    "end", ["y = Shape(rows)", "negated = Neg(rows) sizes = Shape(negated) y = ConstantOfShape(sizes)"]
-)
-def test_the_check_stays_when_only_the_shape_is_read(end):
+def flattened(end, **constants):
     text = f"""g (float[a, b, 4] x) => (y) {{
         a = Shape<end = 1>(x)  b = Shape<start = 1, end = 2>(x)  count = Mul(a, b)
         shape = Concat<axis = 0>(count, rest)  rows = Reshape(x, shape)  {end}
     }}"""
-    proto = parse(text, rest=np.array([-1]))
-    check_with_onnxruntime(proto, [noise(2, 3, 4)])
+    return parse(text, rest=np.array([-1]), **constants)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "y = Shape(rows)",
+        "negated = Neg(rows) sizes = Shape(negated) y = ConstantOfShape(sizes)",
+        "y = ReduceSum<keepdims = 0>(rows, rest)",
+        "twice = Concat<axis = 0>(rows, rows) y = Flatten(twice)",
+        "y = Gemm<transB = 1>(rows, rows)",
+    ],
+    ids=["shape", "later shape", "sum", "concat", "gemm"],
+)
+def test_later_ops_see_the_copied_size(end):
+    proto, runs = flattened(end), [[noise(2, 3, 4)], [noise(2, 0, 4)]]  # [2, 0], where the formulas give [0, 4]
+    if "Gemm" in end:  # ONNX Runtime leaves a sum of no terms unset
+        assert_close(opsetc.compile(proto).run(runs.pop())["y"], np.zeros((2, 2), "float32"))
+    check_with_onnxruntime(proto, *runs)
+
+
+def test_later_ops_see_it_in_the_opset():
+    def build(x):
+        return ReduceSum()(Reshape(True)(x, vector([x.shape[0] * x.shape[1], -1])), [1])
+
+    check(build, noise(2, 0, 4), want=np.zeros(2, "float32"), shapes={0: ("a", "b", 4)})
+
+
+def test_formulas_stay_where_a_later_node_would_refuse_the_copied_size():
+    proto = flattened("y = MatMul(rows, w)", w=noise(4, 3))
+    assert opsetc.read(proto).tensors["rows"].shape[1] == 4
     for run in runners(proto):
-        with pytest.raises(opsetc.Error, match=r"node 'rows'.*copies axis 0"):
-            run([noise(2, 0, 4)])  # the shape is [2, 0], and the formulas give [0, 4]
+        with pytest.raises(opsetc.Error):
+            run([noise(2, 0, 4)])

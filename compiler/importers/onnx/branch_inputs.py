@@ -1,6 +1,6 @@
 """Inputs that only some branches of an If read.
 
-Sizes of the same name are equal, but a branch that is not taken must impose nothing: a merged decoder gets placeholders
+Sizes that are tied are equal, but a branch that is not taken must impose nothing: a merged decoder gets placeholders
 for its caches on the first step. So such an input has sizes of its own, which are tied to their namesakes where it is
 read.
 """
@@ -40,7 +40,7 @@ def with_own_sizes(graph: GraphProto, parameters: Sequence[Value]) -> list[Value
 
 
 def _untied(x: Value) -> Value:
-    shape = [dims.symbol(atom.name, atom.low, atom.high) if (atom := dims.as_atom(dim)) else dim for dim in x.shape]
+    shape = [dims.copy_of(atom) if (atom := dims.as_atom(dim)) else dim for dim in x.shape]
     return parameter(shape, x.dtype, x.name)
 
 

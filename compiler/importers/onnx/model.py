@@ -21,9 +21,12 @@ from opsetc.importers.onnx.dispatch import convert_node, unsupported
 from opsetc.importers.onnx.functions import function_key, imported_opsets, node_count
 from opsetc.importers.onnx.ordering import stored_names
 from opsetc.importers.onnx.scope import Scope
+from opsetc.importers.onnx.size_names import with_needed_ties
 from opsetc.importers.onnx.tensors import TensorReader, dtype_of
 from opsetc.importers.ranks import made
 from opsetc.importers.unsupported import refuse_unsupported
+from opsetc.importers.zero_sizes import copying_reshapes
+from opsetc.relay_ops.opset.shapes import Reshape
 
 # Names that exporters give to any size that is dynamic, with no claim that two of them are equal.
 PLACEHOLDERS = {"", "?", "*", "-1", "none", "unk", "unknown", "dynamic"}
@@ -56,9 +59,20 @@ def _read(proto: ModelProto, shapes: Shapes | None, path: Path | None) -> Model:
     reader = TensorReader(path)
     scope = Scope(convert_node, imported_opsets(proto.opset_import), reader, functions)
     refuse_unsupported(_unsupported(proto, scope))
-    graph, tensors = _trace(proto.graph, scope, _parameters(proto.graph, shapes or {}))
+    parameters = _parameters(proto.graph, scope, shapes or {})
+    graph, tensors = _trace(proto.graph, scope, parameters)
+    # Converters build on the sizes that they see, so it is too late for a pass to change those.
+    while more := _copying(graph, tensors) - scope.copying:
+        scope = replace(scope, copying=scope.copying | more)
+        graph, tensors = _trace(proto.graph, scope, parameters)
     output_names = [output.name for output in proto.graph.output]
     return Model.of(graph, output_names, str(proto.graph.name), path, tensors, reader.files_read)
+
+
+def _copying(graph: Graph, tensors: dict[str, Value]) -> set[str]:
+    """A Reshape of which only the shape is read is no part of `graph`, but counts too."""
+    reshaped = (x for x in tensors.values() if isinstance(x.op, Reshape) and not x.is_static)
+    return {node.name for node in copying_reshapes(Graph(graph.parameters, (*graph.results, *reshaped)))}
 
 
 def _unsupported(proto: ModelProto, scope: Scope) -> Iterator[tuple[str, str]]:
@@ -87,14 +101,15 @@ def _trace(graph: GraphProto, scope: Scope, parameters: list[Value]) -> tuple[Gr
     return Graph.trace(parameters, results), tensors
 
 
-def _parameters(graph: GraphProto, shapes: Shapes) -> list[Value]:
+def _parameters(graph: GraphProto, scope: Scope, shapes: Shapes) -> list[Value]:
     constants = stored_names(graph)
-    symbols: dict[str, Dim] = {}
-    declared = [_parameter(info, symbols, shapes) for info in graph.input if info.name not in constants]
+    declared = [_parameter(info, shapes) for info in graph.input if info.name not in constants]
+    if any(not x.is_static and any(n in (None, -1) for n in shapes.get(x.name, [None])) for x in declared):
+        declared = with_needed_ties(graph, scope, declared)
     return set_shapes(declared, shapes) if shapes else declared
 
 
-def _parameter(info: ValueInfoProto, symbols: dict[str, Dim], shapes: Shapes) -> Value:
+def _parameter(info: ValueInfoProto, shapes: Shapes) -> Value:
     with located(f"input {info.name!r}"):
         kind = (info.type.WhichOneof("value") or "no_type").removesuffix("_type").replace("_", " ")
         require(kind == "tensor", f"only tensors can be inputs, but its type is {kind!r}")
@@ -111,5 +126,5 @@ def _parameter(info: ValueInfoProto, symbols: dict[str, Dim], shapes: Shapes) ->
             elif name.lower() in PLACEHOLDERS or names.count(name) > 1:  # exporters reuse a name for height and width
                 shape.append(dims.symbol())
             else:
-                shape.append(symbols.setdefault(name, dims.symbol(name)))
+                shape.append(dims.symbol(name))
         return parameter(shape, dtype, info.name)

@@ -29,6 +29,7 @@ class Scope:
     tensors: TensorReader
     functions: Mapping[FunctionKey, FunctionProto]
     case: Case = field(default_factory=Case)  # under which the current node is converted
+    copying: frozenset[str] = frozenset()  # the nodes in whose Reshapes a dynamic size of 0 may copy an axis
     values: ChainMap[str, Any] = field(default_factory=ChainMap)  # an initializer is a function that loads it
     ranks: Mapping[str, int] = field(default_factory=dict)  # as the model declares them
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being called

@@ -11,7 +11,7 @@ from opsetc.errors import ModelError
 from opsetc.graph import Dim, Value, constant, dims, require, vector
 from opsetc.graph.nodes import ancestors, objects
 from opsetc.graph.subgraph import keep_checks
-from opsetc.graph.tracing import named
+from opsetc.graph.tracing import current_trace, named
 from opsetc.importers.onnx.node import OnnxNode, converts
 from opsetc.importers.onnx.tensors import string_constant
 from opsetc.relay_ops.core.conversion import cast
@@ -93,7 +93,10 @@ def size_of(node: OnnxNode, x: Value) -> Value:
 
 @converts("Reshape", since=5)
 def reshape_node(node: OnnxNode, x: Value, shape: Value) -> Value:
-    return Reshape(special_zero=not node.bool_attr("allowzero"))(x, _sized(node, shape, lambda rank: rank))
+    op, shape = Reshape(special_zero=not node.bool_attr("allowzero")), _sized(node, shape, lambda rank: rank)
+    return (
+        op.reshaped(x, shape, keeps_formulas=False) if current_trace().node_name in node.scope.copying else op(x, shape)
+    )
 
 
 @converts("Flatten")

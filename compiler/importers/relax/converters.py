@@ -104,4 +104,4 @@ def as_onnx(op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
 
 @cache
 def _onnx_scope() -> Scope:
-    return Scope(convert_node, {}, TensorReader(None), {}, guesses={})
+    return Scope(convert_node, {}, TensorReader(None), {})

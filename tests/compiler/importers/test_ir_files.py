@@ -170,8 +170,9 @@ def test_a_branch_that_fixed_shapes_rule_out_need_not_fit_them(tmp_path):
     ],
 )
 def test_a_model_of_which_one_case_was_not_converted_is_not_written(tmp_path, node):
-    proto = parse(f"g (float[n] x) => (y) {{ n = Size(x) is_long = Greater(n, one) y = {node} }}", one=np.int64(1))
-    with pytest.raises(opsetc.ModelError, match="node 'y' needs a run-time check"):
+    text = f"g (float[n] x) => (y) {{ n = Size(x) is_long = Greater(n, one) z = {node} y = Concat<axis = 0>(z, z) }}"
+    proto = parse(text, one=np.int64(1))
+    with pytest.raises(opsetc.ModelError, match="node 'z' needs a run-time check"):
         opsetc.read(proto).save(tmp_path / "net.xml")
     assert not list(tmp_path.iterdir())
     assert_close(run_openvino(opsetc.read(proto, {"x": (3,)}), [noise(3)]), [opsetc.interpret(proto, [noise(3)])["y"]])

@@ -29,8 +29,8 @@ def refusal(model, match):
         opsetc.read(model)
 
 
-def test_sizes_of_one_name_must_agree_and_are_fixed_together():
-    model = parse("g (float[n, 2] a, float[n, 2] b) => (float[?, 2] y) { y = Concat<axis = 0>(a, b) }")
+def test_sizes_of_one_name_that_a_node_needs_equal_must_agree_and_are_fixed_together():
+    model = parse("g (float[n, 2] a, float[n, 2] b) => (float[n, 4] y) { y = Concat<axis = 1>(a, b) }")
     assert [x.shape for x in opsetc.read(model, {"a": (5, 2)}).inputs] == [(5, 2), (5, 2)]
     for run in runners(model):
         with pytest.raises(opsetc.Error, match="'b'"):

@@ -55,7 +55,7 @@ _HOMES = {
     "verify": "verification",
     "with_pixels": "importers.pixels",
 }
-_MODULES = ("nnapi", "onnx_backend", "testing", *ALIASES)
+_MODULES = ("nnapi", "onnx_backend", "relax", "testing", *ALIASES)
 
 __all__ = [
     "Dimension",

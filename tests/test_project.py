@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = {"compiler": (), "relay_ops": ("relay_ops",), "schedules": ("schedules",), "targets": ("targets",)}
 LAYERS = [
     "errors", "limits", "progress", "dtypes", "files", "depfile", "targets", "runtime", "graph", "relay_ops", "opsets",
-    "importers", "nnapi", "interpreter", "schedules", "passes", "relax", "lowering", "records", "cost_fit",
-    "compilation", "dynamo", "quantizer", "peak", "tuning", "onnx_backend", "testing", "verification", "reports",
+    "importers", "nnapi", "interpreter", "schedules", "passes", "lowering", "records", "cost_fit", "compilation",
+    "relax", "dynamo", "quantizer", "peak", "tuning", "onnx_backend", "testing", "verification", "reports",
     "pytest_plugin", "cli", "__main__",
 ]  # fmt: skip
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -40,8 +41,7 @@ class GpuKernels:
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         """Without the prelude."""
-        with _printing_only():
-            return "\n".join(_printed(self.name(kernel), kernel, self._gpu) for kernel in kernels)
+        return "\n".join(printed(self.name(x), x.function, x.threads, self._gpu) for x in kernels)
 
     def listing(self, kernels: Sequence[Kernel]) -> str:
         """Their source, and for CUDA also their PTX and what ptxas says of their registers."""
@@ -123,20 +123,26 @@ def _printing_only() -> Iterator[None]:
                 os.environ[_SOURCE_ONLY] = before
 
 
-def _printed(name: str, kernel: Kernel, gpu: Gpu) -> str:
+def generate(functions: Mapping[str, Any], gpu: Gpu) -> Any:
+    """TVM's module of those kernels."""
     target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{gpu.capability}"} if gpu.api == "cuda" else "opencl")
-    attributes = {"global_symbol": name, "calling_conv": 2, "tirx.noalias": True, "target": target}
-    module = tvm.IRModule(
-        {name: kernel.function.with_attr(attributes | {"tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"]})}
-    )
+    attributes = {"calling_conv": 2, "tirx.noalias": True, "target": target}
+    attributes["tirx.kernel_launch_params"] = ["blockIdx.x", "threadIdx.x"]
+    module = tvm.IRModule({name: x.with_attr({"global_symbol": name, **attributes}) for name, x in functions.items()})
     if gpu.api == "opencl":  # which has no pragma for it
         module = tirx.transform.UnrollLoop()(module)
-    text: str = tvm.get_global_func(f"target.build.{gpu.api}")(module, target).inspect_source()
+    return tvm.get_global_func(f"target.build.{gpu.api}")(module, target)
+
+
+def printed(name: str, function: Any, threads: int, gpu: Gpu) -> str:
+    """One kernel's source, without the prelude."""
+    with _printing_only():
+        text: str = generate({name: function}, gpu).inspect_source()
     # TVM's own headers and the prototype come first.
     if gpu.api == "cuda":
         return text[text.rindex('extern "C" __global__') :]
     # A compiler that knows the size of a group leaves enough registers for it.
-    return f"__attribute__((reqd_work_group_size({kernel.threads}, 1, 1))) {text[text.rindex('__kernel') :]}"
+    return f"__attribute__((reqd_work_group_size({threads}, 1, 1))) {text[text.rindex('__kernel') :]}"
 
 
 @cache

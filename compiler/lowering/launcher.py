@@ -173,7 +173,7 @@ class Launcher:
         if not isinstance(scratch, int) and self.c.is_new(("scratch", scratch)):
             self.c.line(f"TRY(opsetc_reserve_scratch(context, {self.c.dim(scratch)}));")
         name = self.kernels.setdefault(kernel, f"opsetc_kernel_{len(self.kernels)}{self._label}")
-        share = integer_literal(max(round(SMALLEST_SHARE / max(kernel.work, 1)), 1))
+        share = integer_literal(smallest_share(kernel))
         tasks = self.c.dim(kernel.tasks)
         call = (
             f"opsetc_launch(context, {len(self.launches)}, {name}_tasks, {integer_array(arguments)}, {tasks}, {share})"
@@ -184,6 +184,11 @@ class Launcher:
         status = self.c.variable(call)
         for number, message in enumerate(kernel.messages, 1):
             self._require(f"{status} != {number}", f"{describe(anchor.name, anchor.op.name)}: {message}")
+
+
+def smallest_share(kernel: Kernel) -> int:
+    """The fewest tasks that are worth a thread."""
+    return max(round(SMALLEST_SHARE / max(kernel.work, 1)), 1)
 
 
 def set_aside(size: Dim) -> int:

@@ -14,6 +14,7 @@ import tvm_ffi
 from opsetc.graph import Graph, Operation
 from opsetc.relay_ops.declaration import attribute_types
 
+op_classes: dict[str, Any] = {}  # by the names that they are registered under
 _declarations: Counter[str] = Counter()  # TVM takes each type key once, but a notebook may declare an op again
 
 
@@ -33,7 +34,8 @@ def to_attrs(op: Operation) -> Any:
     return attrs_class(cls)(**{name: _encoded(getattr(op, name)) for name in fields}) if fields else None
 
 
-def from_attrs(cls: Any, attrs: Any) -> Operation:
+def op_of(call: Any) -> Operation:
+    cls, attrs = op_classes[call.op.name], call.attrs
     fields = {} if attrs is None else attribute_types(cls)
     op: Operation = cls(**{name: _decoded(getattr(attrs, name), annotation) for name, annotation in fields.items()})
     return op

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 from tvm import relax
 
 from opsetc.errors import located
@@ -17,7 +18,8 @@ from opsetc.importers import ModelSource, read
 from opsetc.relax.formulas import as_formulas
 from opsetc.relax.registration import relax_call
 from opsetc.relax.sizes import is_packed
-from opsetc.relax.translation import Translation
+from opsetc.relax.translation import FUSES, Translation
+from opsetc.relay_ops.core.quantization import DequantizeBlocks
 from opsetc.relay_ops.mixed_precision import keep_f32_between_nodes
 
 
@@ -28,6 +30,17 @@ class Export(Translation):
     def expands(op: Operation, inputs: Sequence[Value]) -> bool:
         # An expansion converts packed constants, and that folds away.
         return bool(bodies(op)) or any(map(is_packed, inputs))
+
+    def tensor(self, value: Value) -> Any:
+        """Quantised weights keep their codes, from which integer kernels and packed forms are made."""
+        weights = value.quantized if value.foldable and value not in self.tensors else None
+        if weights and weights.levels is None and weights.dtype == "float32":
+            codes = weights.codes()
+            is_whole = np.array_equal(weights.zero_points.astype(codes.dtype), weights.zero_points)
+            arrays = codes, weights.scales, weights.zero_points.astype(codes.dtype if is_whole else "float32")
+            call = relax_call(DequantizeBlocks(weights.block), [relax.const(np.array(x, order="C")) for x in arrays])
+            self.tensors[value] = self.builder.emit(call)
+        return super().tensor(value)
 
     def emit(self, node: Node) -> Sequence[Any]:
         op: Operation = as_formulas(node.op) if isinstance(node.op, Dims) else node.op
@@ -54,7 +67,7 @@ def to_relax(model: ModelSource, shapes: Shapes | None = None, example: Any = No
         export = Export(builder, is_pure)
         for name, value in zip(model.input_names, graph.parameters):
             export.tensors[value] = relax.Var(name, export.declare(value))
-        with builder.function("main", list(export.tensors.values()), pure=is_pure):
+        with builder.function("main", list(export.tensors.values()), attrs={FUSES: True}, pure=is_pure):
             with builder.dataflow() if is_pure else nullcontext():
                 results = export.write(graph)
                 result = results[0] if len(results) == 1 else relax.Tuple(results)

@@ -10,9 +10,16 @@ from opsetc.graph import Dim, Value, dims, vector
 from opsetc.graph.dims import Atom
 from opsetc.graph.nodes import Dims, objects
 from opsetc.relay_ops.declaration import INTERNAL, Op, op
-from opsetc.relay_ops.kernel import Expr, maximum, minimum, select
+from opsetc.relay_ops.kernel import Expr, const, maximum, minimum, select
+from opsetc.relay_ops.kernel.expr import intrinsic
 
 Polynomial = tuple[tuple[int, ...], ...]  # each term is a factor, then the numbers of the steps that it multiplies
+
+
+def _power_of_two(a: Expr) -> Expr:
+    zeros = intrinsic("llvm.ctlz", maximum(a, 1) - 1, const(False, "bool"))
+    return 1 << minimum(64 - zeros, 62)
+
 
 # For each kind of atom: the function on dims, and on a kernel's expressions.
 FUNCTIONS: dict[str, tuple[Callable[..., Dim], Callable[..., Expr]]] = {
@@ -20,6 +27,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Dim], Callable[..., Expr]]] = {
     "min": (dims.minimum, minimum),
     "max": (dims.maximum, maximum),
     "select": (dims.select, lambda condition, a, b: select(condition != 0, a, b)),
+    "power_of_two": (dims.power_of_two, _power_of_two),
     "zero": (lambda a: dims.equal(a, 0), lambda a: (a == 0).astype("int64")),
     "negative": (lambda a: a < 0, lambda a: (a < 0).astype("int64")),
 }

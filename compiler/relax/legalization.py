@@ -1,157 +1,227 @@
-"""What `FLegalize` emits: an op's expansion, as calls of TIR functions."""
+"""A graph as calls of TIR functions, with the fusion and templates that `opsetc.compile` uses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, Self
 
+import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from opsetc.dtypes import storage_type
-from opsetc.graph import Dim, Node, Operation, OpKind, TensorType, Value, dims, require
-from opsetc.graph.dims import Atom
+from opsetc.errors import ModelError
+from opsetc.graph import Dim, Graph, Node, Operation, TensorType, Value, dims
 from opsetc.graph.nodes import Assert, Dims
-from opsetc.graph.tracing import Check
-from opsetc.relax.formulas import FUNCTIONS, atoms_in
-from opsetc.relax.kernels import Function
-from opsetc.relax.sizes import Arguments, expression
-from opsetc.relax.translation import Translation
-from opsetc.relay_ops.kernel import Expr, lift, maximum, minimum
+from opsetc.graph.tracing import Check, describe
+from opsetc.lowering.driver import failure_message
+from opsetc.lowering.kernel_cache import KernelCache
+from opsetc.lowering.plan import Plan, Step
+from opsetc.relax.launchers import GpuLauncher, Launcher, Parameter
+from opsetc.relax.packing import Packing, raw_constant
+from opsetc.relax.sizes import expression, is_packed, relax_type
+from opsetc.relax.translation import NO_STATE, Translation
+from opsetc.relay_ops.core.control_flow import Branch, Repeat
+from opsetc.relay_ops.core.shapes import View
+from opsetc.relay_ops.core.state import Stateful
+from opsetc.relay_ops.kernel import Expr, lift, maximum
+from opsetc.relay_ops.kernel.tensor import Storage
+from opsetc.schedules import Options, backend_for
 
-LARGEST = 2**63 - 1
+SHORT_WORK = 200_000  # of `Kernel.work`: some 10 us, beside 0.3 us for the instructions round a call (Zen 5)
+MOST_STEPS = 32  # in one launcher
 
 
-def legalize(builder: Any, op: Operation, arguments: Sequence[Any]) -> Any:
-    given = Arguments(arguments)
-    legalization = Legalization(builder)
-    legalization.sizes.update(given.sizes)
-    for value, argument in zip(given.values, arguments):
-        if isinstance(argument.ty, relax.TensorType):
-            legalization.bind(value, argument)
-    graph = Legalization.trace([], lambda: op.apply(*given.values))
-    if graph.nodes and graph.nodes[-1].outputs == graph.results:
-        legalization.last = graph.nodes[-1]
-    results = legalization.write(graph)
-    return results[0] if len(results) == 1 else relax.Tuple(results)
+class Toolchain:
+    """What the graphs of one module share."""
+
+    def __init__(self, target: Any, options: Options) -> None:
+        self.target, self.options = target, options
+        self.kernel_cache, self.packing = KernelCache(backend_for(options)), Packing(options.cpu)
+        self.is_tuned: dict[str, bool] = {}  # for each workload that has been met
 
 
 class Legalization(Translation):
-    def __init__(self, builder: Any, is_pure: bool = True) -> None:
+    def __init__(self, builder: Any, toolchain: Toolchain, is_pure: bool = True) -> None:
         super().__init__(builder, is_pure)
-        # Its call is left for Relax to bind. A variable would be bound to a second one, which `FuseOps` cannot cross.
-        self.last: Node | None = None
-        self._checked: set[Dim] = set()
-        self._guards: list[Value] = []  # results of checks, which the next kernel takes so that no pass drops them
+        self._toolchain = toolchain
+        self._memory: dict[Value, Any] = {}  # tensors that hold those elements, but have another shape or type
+        self._owners: dict[Value, Value] = {}  # of the memory that views share
+        self._given_out: set[Value] = set()
+        self._checks: list[tuple[Node, Check]] = []  # that wait for the next launcher
 
     @staticmethod
     def expands(op: Operation, inputs: Sequence[Value]) -> bool:
         return True
 
+    def for_body(self) -> Self:
+        return type(self)(self.builder, self._toolchain, self.is_pure)
+
+    def write_steps(self, graph: Graph) -> None:
+        plan = Plan(graph, self._toolchain.kernel_cache)
+        self._owners.update(plan.owner)
+        for value in (None, *graph.parameters):
+            self._checks += plan.checks[value]
+        end = 0
+        for steps in self._batches(plan):
+            node, end = steps[0].node, end + len(steps)
+            outputs = [value for step in steps for value in step.node.outputs]
+            if with_kernels := [step for step in steps if step.group]:
+                self._compute(with_kernels, {x for x in outputs if plan.last_step[plan.owner_of(x)] >= end})
+            elif isinstance(node.op, Branch | Repeat):
+                self._guard(node.inputs[0])
+                self._node(node)
+            elif isinstance(node.op, Assert):
+                self._memory[node.outputs[0]] = self._memory_of(node.inputs[0])
+            elif isinstance(node.op, Dims):
+                self._memory_of(node.outputs[0])
+            elif not isinstance(node.op, View):
+                problem = f"no template with the key {node.op.schedule!r} accepts it"
+                raise ModelError(f"{node}: {NO_STATE if isinstance(node.op, Stateful) else problem}")
+            for value in outputs:
+                self._checks += plan.checks[value]
+        self._measure([x.shape for x in graph.results])
+        self._guard(*graph.results[:1])
+
+    # Tensors
+
     def tensor(self, value: Value) -> Any:
-        if value not in self.tensors and value.node is None and value.symbolic is not None:
-            self.tensors[value] = self._integers(value.type, value.ints())
+        if value not in self.tensors and not value.foldable:
+            memory = self._memory_of(value)
+            self._measure([value.shape])
+            type = relax_type(value, self.sizes)
+            if not tvm_ffi.structural_equal(memory.ty, type):
+                memory = self.builder.emit(relax.op.memory.view(memory, type.shape))
+            self.tensors[value] = memory
         return super().tensor(value)
 
-    def emit(self, node: Node) -> Sequence[Any]:
-        self._check(node.checks)
-        if isinstance(node.op, Assert):
-            return [self.tensor(node.inputs[0])]
-        if isinstance(node.op, Dims):
-            return [self._integers(node.outputs[0].type, node.outputs[0].ints())]
-        require(node.op.op_kind in (OpKind.COMPUTE, OpKind.PROGRAM), "has neither a compute nor a program")
-        with Function.writing() as code:
-            function = code.from_node(node, self._take_guards())
-        self._measure([*code.variables], [value.shape for value in node.outputs])
-        return self._call(code, function, node.op.name, is_bound=node is not self.last)[: len(node.outputs)]
+    def unshared_tensor(self, value: Value) -> Any:
+        """Like `tensor`, but no constant, argument or earlier result has its memory."""
+        tensor, owner = self.tensor(value), self._owners.get(value, value)
+        is_new = owner.node and not (
+            owner.foldable or isinstance(owner.op, Branch | Repeat) or owner in self._given_out
+        )
+        self._given_out.add(owner)
+        if is_new:
+            return tensor
+        return self.builder.emit(relax.call_dps_packed("runtime.TVMTensorCopyFromTo", [tensor], tensor.ty))
 
-    def _take_guards(self) -> list[Value]:
-        guards, self._guards = self._guards, []
-        return guards
+    def _memory_of(self, value: Value) -> Any:
+        value = value if value in self.tensors else self._owners.get(value, value)
+        if value in self.tensors:
+            return self.tensors[value]
+        if value not in self._memory and value.foldable:
+            self._memory[value] = raw_constant(value.array())
+        elif value not in self._memory:  # it holds dims, or is a shape that stands for a tensor
+            self._memory[value] = self._integers("dims", value.type, lambda code: [*map(code.dim, value.ints())])
+        return self._memory[value]
 
-    def _call(self, code: Function, function: Any, name: str, is_bound: bool = True) -> list[Any]:
-        def seen_as(tensor: Any, dtype: str) -> Any:  # kernels take bf16 and the 8-bit floats as raw bits
-            same = str(tensor.ty.dtype) == dtype
-            return tensor if same else self.builder.emit(relax.op.memory.view(tensor, dtype=dtype))
+    # Calls
 
-        inputs = [seen_as(self.tensor(x), storage_type(x.dtype)) for x in code.inputs]
-        integers = [expression(dim, self.sizes) for dim in code.integers]
-        types = [
-            relax.TensorType([expression(dim, self.sizes) for dim in x.shape], storage_type(x.dtype))
-            for x in code.outputs
+    def _batches(self, plan: Plan) -> Iterator[list[Step]]:
+        """Short steps share a launcher, since the virtual machine would take longer than their kernels."""
+
+        def is_short(step: Step) -> bool:
+            if self._toolchain.options.gpu or any(plan.checks[x] or plan.symbols[x] for x in step.node.outputs):
+                return False
+            if not step.entry:
+                return isinstance(step.node.op, View)
+            kernels = [x for x in step.entry.kernels if not x.is_preparation]
+            sizes = [x.tasks for x in kernels] + [x.size for x in step.entry.storages]
+            sizes += [x.size for x in step.node.outputs]
+            return dims.is_static(*sizes) and sum(int(x.tasks) * x.work for x in kernels) < SHORT_WORK
+
+        for are_short, group in groupby(plan.steps, is_short):
+            steps, length = list(group), MOST_STEPS if are_short else 1
+            yield from (steps[first : first + length] for first in range(0, len(steps), length))
+
+    def _compute(self, steps: Sequence[Step], read_later: set[Value]) -> None:
+        packed = [self._toolchain.packing.constants_of(step) for step in steps]
+        made = [value for step in steps for value in step.node.outputs]
+        kept = [value for value in made if value in read_later or len(steps) == 1]
+        working = [
+            [x for x in step.entry.storages if x.kind in ("temporary", "prepared") and x not in constants]
+            for step, (constants, _) in zip(steps, packed)
+            if step.entry
         ]
-        call = relax.call_tir(self.builder.add_func(function, name), [*inputs, *integers], types)
-        results = self.fields(call, len(types)) if is_bound or len(types) > 1 else [self.builder.normalize(call)]
-        return [seen_as(tensor, x.dtype) for tensor, x in zip(results, code.outputs)]
+        self._measure([*(value.shape for value in made), *([x.size] for storages in working for x in storages)])
+        with self._launcher() as code:
+            places = {value: code.output(_held_as(value)) for value in kept}
+            passing = [value for value in made if value not in places]
+            places.update(zip(passing, code.parts_of_one_output([_held_as(value) for value in passing])))
+            for step, (constants, kernels), storages in zip(steps, packed, working):
+                assert step.group and step.entry
+                if choice := step.entry.summary.choice:
+                    self._toolchain.is_tuned[choice.workload] = choice.is_tuned
+                tensors: dict[Storage, Parameter] = {x: code.output(_flat(x)) for x in storages}
+                for storage in (x for kernel in kernels for x in kernel.storages):
+                    if storage.value:
+                        value = step.binding[storage.value]
+                        place = places.get(self._owners.get(value, value))
+                        tensors[storage] = place or code.input(self._memory_of(value), value.type)
+                    elif storage in constants:
+                        tensors[storage] = code.input(constants[storage], _flat(storage))
+                code.run(kernels, tensors, describe(step.group.anchor.name, step.group.anchor.op.name))
+        names = dict.fromkeys(step.group.anchor.op.name for step in steps if step.group)
+        self._memory.update(zip(kept, self._call(code, "_".join(names), len(kept))))
 
-    # Dims that depend on elements, or are too involved for Relax's shapes, are worked out by small kernels.
+    @contextmanager
+    def _launcher(self) -> Iterator[Launcher]:
+        target, options = self._toolchain.target, self._toolchain.options
+        checks, self._checks = self._checks, []
+        with (GpuLauncher if options.gpu else Launcher).writing(target, self.sizes, self._memory_of) as code:
+            for node, check in checks:
+                code.check(code.dim(check.condition) != 0, failure_message(node, check))
+            yield code
 
-    def _check(self, checks: Sequence[Check]) -> None:
-        new = [check for check in checks if check.condition not in self._checked]
-        if new:
-            self._checked.update(check.condition for check in new)
+    def _call(self, code: Launcher, name: str, results: int = 1) -> list[Any]:
+        def size(dim: Dim) -> Any:  # the outputs are allocated before the launcher can refuse a negative one
+            found = expression(dim, self.sizes)
+            return found if dims.bounds(dim)[0] >= 0 or dim in self.sizes else tirx.max(found, 0)
 
-            def test(code: Function) -> list[Expr]:
-                for condition, message in new:
-                    code.check(lift(condition) != 0, message)
-                return [lift(1)]
+        types = [relax.TensorType([*map(size, x.type.shape)], x.type.dtype) for x in code.outputs]
+        return self.fields(relax.call_tir(self.builder.add_func(code.function(), name), code.arguments, types), results)
 
-            guard = Value(TensorType([1], "int64"))
-            self.tensors[guard] = self._evaluate("check", guard.type, [check.condition for check in new], test)
-            self._guards.append(guard)
+    def _integers(self, name: str, type: TensorType, elements: Callable[[Launcher], Sequence[Expr]]) -> Any:
+        with self._launcher() as code:
+            code.write_integers(code.output(type), elements(code))
+        return self._call(code, name)[0]
 
-    def _integers(self, type: TensorType, elements: Sequence[Dim]) -> Any:
-        return self._evaluate("dims", type, elements, lambda code: [lift(dim) for dim in elements])
-
-    def _measure(self, formulas: Sequence[Dim], shapes: Sequence[Sequence[Dim]]) -> None:
-        """Give Relax variables for `formulas`. It takes those for sizes, so a signed dim is the difference of two."""
-        unknown = [dim for dim in formulas if expression(dim, self.sizes) is None]
-        sizes = {dim for shape in shapes for dim in shape}
-        signed = [dim for dim in unknown if dims.bounds(dim)[0] < 0 and dim not in sizes]
+    def _measure(self, shapes: Sequence[Sequence[Dim]]) -> None:
+        """Give Relax a variable for each size that depends on elements, or is too involved for its shapes."""
+        unknown = list(dict.fromkeys(x for shape in shapes for x in shape if expression(x, self.sizes) is None))
         if not unknown:
             return
 
-        def parts(code: Function) -> list[Expr]:
+        def sizes(code: Launcher) -> list[Expr]:
             for shape in shapes:
-                count = lift(1, "float64")
-                for dim in shape:
-                    count = count * maximum(lift(dim), 1).astype("float64")
-                code.check(count <= dims.MAX_SIZE, "an output would be too large")
-            return [
-                *(maximum(lift(dim), 0) for dim in unknown),
-                *(-minimum(maximum(lift(dim), -LARGEST), 0) for dim in signed),
-            ]
+                code.check_size(shape)
+            return [maximum(code.dim(dim), 0) for dim in unknown]
 
-        variables = [tirx.Var("size", "int64") for _ in (*unknown, *signed)]
-        tensor = self._evaluate("measure", TensorType([len(variables)], "int64"), [*unknown, *sizes], parts)
-        shape = relax.call_pure_packed(
-            "vm.builtin.tensor_to_shape", tensor, ty_args=relax.ShapeType(ndim=len(variables))
-        )
+        tensor = self._integers("measure", TensorType([len(unknown)], "int64"), sizes)
+        shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", tensor, ty_args=relax.ShapeType(ndim=len(unknown)))
+        variables = [tirx.Var("size", "int64") for _ in unknown]
         self.builder.match_cast(shape, relax.ShapeType(variables))
         self.sizes.update(zip(unknown, variables))
-        for dim, negative in zip(signed, variables[len(unknown) :]):
-            self.sizes[dim] = self.sizes[dim] - negative
 
-    def _evaluate(
-        self, name: str, type: TensorType, formulas: Sequence[Dim], elements: Callable[[Function], Sequence[Expr]]
-    ) -> Any:
-        """The tensor of `elements(code)`, which may use `formulas`."""
+    def _guard(self, value: Value | None = None) -> None:
+        """Run the checks that wait, and make the tensor of `value` depend on them, so that no pass drops them."""
+        if not self._checks:
+            return
+        verdict = self._integers("check", TensorType([1], "int64"), lambda code: [lift(1)])
+        if value is not None:
+            tensor = self.tensor(value)
+            type = tvm.ir.TupleType([tensor.ty, verdict.ty])
+            pair = relax.call_pure_packed("vm.builtin.make_tuple", tensor, verdict, ty_args=type)
+            self.tensors[value] = self.fields(pair, 1)[0]
 
-        def is_given(atom: Atom) -> bool:
-            return atom.dim in self.sizes
 
-        for atom in dims.symbols(*formulas):
-            if atom.source and not is_given(atom):
-                self.tensor(atom.source.value)
-        with Function.writing() as code:
-            for atom in (atom for atom in atoms_in(formulas, is_given) if not is_given(atom)):
-                if atom.source:
-                    element = code.operand(atom.source.value).flat[atom.source.position]
-                    value = (minimum(element, LARGEST) if element.dtype == "uint64" else element).astype("int64")
-                else:
-                    value = FUNCTIONS[atom.kind][1](*(code.let(lift(dim)) for dim in atom.arguments))
-                code.computed[atom] = code.let(value).tir
-            out = code.temporary(type.shape, type.dtype)
-            for i, element in enumerate(elements(code)):
-                out.flat[i] = element.astype(type.dtype)
-            function = code.from_statements([out], self._take_guards())
-        return self._call(code, function, name)[0]
+def _held_as(value: Value) -> TensorType:
+    """Relax would pack elements of under 8 bits."""
+    return TensorType(value.shape, storage_type(value.dtype)) if is_packed(value) else value.type
+
+
+def _flat(storage: Storage) -> TensorType:
+    return TensorType([storage.size], storage_type(storage.dtype))

@@ -9,16 +9,15 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from opsetc.errors import ModelError
+from opsetc.errors import Error, LibraryError, LimitError, ModelError
 from opsetc.graph import Node, Operation
 from opsetc.graph.nodes import Assert
 from opsetc.graph.tracing import named, without_rewriting
-from opsetc.relax.attributes import attrs_class, from_attrs, to_attrs
-from opsetc.relax.legalization import legalize
+from opsetc.relax.attributes import attrs_class, op_classes, op_of, to_attrs
+from opsetc.relax.deferral import legalize
 from opsetc.relax.sizes import Arguments, relax_type
 from opsetc.relay_ops import declaration, registry
 
-_classes: dict[str, type[Operation]] = {}
 _names: dict[type[Operation], str] = {}
 
 
@@ -38,24 +37,20 @@ def register(cls: Any) -> None:
     is_newest = not any(name == cls.name and other > cls.since for name, other in registry())
     name = f"opsetc.{cls.name}" if is_newest else f"opsetc.{cls.name}_opset{cls.since}"
     attrs_class(cls)
-    replaced = _classes.get(name)
-    _classes[name], _names[cls] = cls, name
+    replaced = op_classes.get(name)
+    op_classes[name], _names[cls] = cls, name
     if replaced:  # the callbacks find the class by name
         del _names[replaced]
         return
     properties = {
         "FInferType": _infer_type,
-        "FLegalize": _legalize,
+        "FLegalize": legalize,
         "FPurity": cls.pure,
         "TScriptPrinterName": name,
         "RequiresArgumentShapes": False,  # a size that is known only at run time is no obstacle
     }
     for key, value in properties.items():
         tvm.ir.register_op_attr(name, key, value)
-
-
-def op_of(call: Any) -> Operation:
-    return from_attrs(_classes[call.op.name], call.attrs)
 
 
 def _infer_type(call: Any, builder: Any) -> Any:
@@ -66,11 +61,8 @@ def _infer_type(call: Any, builder: Any) -> Any:
     return types[0] if len(types) == 1 else tvm.ir.TupleType(types)
 
 
-def _legalize(builder: Any, call: Any) -> Any:
-    return legalize(builder, op_of(call), call.args)
-
-
-tvm_ffi.register_error("ModelError", ModelError)  # it passes through TVM on its way out of a callback
+for _error in (Error, LibraryError, LimitError, ModelError):  # they pass through TVM on their way out of a callback
+    tvm_ffi.register_error(f"opsetc.{_error.__name__}", _error)
 for _cls in (Assert, *registry().values()):
     register(_cls)
 declaration.listeners.append(register)

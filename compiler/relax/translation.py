@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tvm
@@ -22,6 +22,8 @@ from opsetc.relay_ops.core.shapes import reshape
 from opsetc.relay_ops.core.state import Stateful
 
 LOOP_LEVELS = 40  # a loop runs at most 2**40 times
+FUSES = "opsetc.fuse"  # the attribute of a function whose ops may be legalised together
+NO_STATE = "a Relax function keeps no state between calls; use opsetc.compile for this model"
 
 
 class Translation:
@@ -40,11 +42,14 @@ class Translation:
     def emit(self, node: Node) -> Sequence[Any]:
         raise NotImplementedError
 
+    def for_body(self) -> Self:
+        return type(self)(self.builder, self.is_pure)
+
     @classmethod
     def trace(cls, parameters: Sequence[Value], build: Callable[..., Iterable[Value]]) -> Graph:
         def rewrite(op: Operation, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
             if isinstance(op, Stateful):
-                raise ModelError("a Relax function keeps no state between calls; use opsetc.compile for this model")
+                raise ModelError(NO_STATE)
             if cls.expands(op, inputs) and (expansion := op.decompose(inputs)) is not None:
                 return expansion
             keep_checks()  # bindings run in order, so what an expansion requires must come before its kernels
@@ -54,10 +59,13 @@ class Translation:
 
     def write(self, graph: Graph) -> list[Any]:
         """Emit `graph`, whose parameters are bound, and return its results."""
+        self.write_steps(graph)
+        return [self.tensor(value) for value in graph.results]
+
+    def write_steps(self, graph: Graph) -> None:
         for node in graph.nodes:
             if not all(map(self.is_known, node.outputs)):
                 self._node(node)
-        return [self.tensor(value) for value in graph.results]
 
     def is_known(self, value: Value) -> bool:
         """Whether `value` is written already, or is a constant or a shape, which wait until a tensor is needed."""
@@ -117,12 +125,11 @@ class Translation:
     def _function(self, parameters: Sequence[Value], results: Sequence[Value], write: Callable[..., Any]) -> Any:
         """A function that leaves dynamic sizes out of its signature, so that they may change from call to call."""
         variables = [relax.Var(f"argument{i}", relax_type(value, {})) for i, value in enumerate(parameters)]
-        return relax.Function(
-            variables, self._block(lambda: write(*variables), variables), _tuple_type(results), self.is_pure
-        )
+        body = self._block(lambda: write(*variables), variables)
+        return relax.Function(variables, body, _tuple_type(results), self.is_pure).with_attr(FUSES, True)
 
     def _body(self, graph: Graph, arguments: Sequence[Any]) -> Any:
-        inner = type(self)(self.builder, self.is_pure)
+        inner = self.for_body()
         for parameter, argument in zip(graph.parameters, arguments, strict=True):
             inner.bind(parameter, argument)
         return relax.Tuple(inner.write(graph))

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opsetc.dtypes import HALF_FLOATS
-from opsetc.graph import Value, constant, require, vector
+import numpy as np
+
+from opsetc.dtypes import BYTES, HALF_FLOATS
+from opsetc.graph import Value, constant, dims, require, vector
 from opsetc.importers.relax.converters import RelaxCall, as_onnx, converts, in_layout
+from opsetc.relay_ops.core.arithmetic import Subtract
 from opsetc.relay_ops.core.attention import attend_by_groups, attention_scale
-from opsetc.relay_ops.core.conversion import cast, narrowed, widened
+from opsetc.relay_ops.core.conversion import Cast, Convert, cast, narrowed, widened
+from opsetc.relay_ops.core.integer_convolution import in_bytes_if_possible, multiply_integers
 from opsetc.relay_ops.core.movement import arange, full, move_axis, transpose
 from opsetc.relay_ops.core.pooling import average_pool
 from opsetc.relay_ops.core.reductions import mean
@@ -41,9 +45,29 @@ def _operands(call: RelaxCall, *operands: Value) -> list[Value]:
     return [cast(x, "float32" if dtype in HALF_FLOATS and x.dtype != dtype else dtype) for x in operands]
 
 
+def _as_integers(x: Value, weights: Value) -> tuple[Value, Value, Value | int] | None:
+    """Bytes, weights and a zero point, from the i32 operands that TVM makes of those of MatMulInteger."""
+
+    def as_bytes(wide: Value) -> Value | None:
+        return wide.inputs[0] if isinstance(wide.op, Cast | Convert) and wide.inputs[0].dtype in BYTES else None
+
+    if x.dtype != "int32" or not weights.foldable or np.abs(weights.array().astype("int64")).max(initial=0) > 255:
+        return None
+    wide, shift = x.inputs if isinstance(x.op, Subtract) and x.inputs[1].rank == 0 else (x, None)
+    codes, zero_point = as_bytes(wide), as_bytes(shift) if shift else None
+    if not codes or (shift and not (zero_point and zero_point.dtype == codes.dtype)):
+        return None
+    return codes, in_bytes_if_possible(cast(weights, "int16")), zero_point or 0
+
+
 @converts("matmul")
 def matmul(call: RelaxCall, a: Value, b: Value) -> Value:
-    return cast(MatMul()(*_operands(call, a, b)), call.result_type())
+    a, b = _operands(call, a, b)
+    if b.rank == 2 and (integers := _as_integers(a, b)):
+        x, weights, zero_point = integers
+        rows = reshape(x, [dims.product(x.shape[:-1]), x.shape[-1]])
+        return reshape(multiply_integers(rows, transpose(weights, [1, 0]), zero_point), [*x.shape[:-1], b.shape[1]])
+    return cast(MatMul()(a, b), call.result_type())
 
 
 @converts("outer")

@@ -150,7 +150,7 @@ class Scope:
             raise ModelError(f"its arguments {arguments} and attributes are not supported ({error})") from error
 
     def _call_own_op(self, call: Any) -> Any:
-        from opsetc.relax.registration import op_of
+        from opsetc.relax.attributes import op_of
 
         op = op_of(call)
         outputs = op.apply(*(as_tensor(self.evaluate(x)) for x in call.args))

@@ -1,5 +1,7 @@
 """`to_relax`, and the registered Relax ops, through stock `tvm.compile` and the Relax VM."""
 
+import os
+import re
 import subprocess
 import sys
 
@@ -27,29 +29,15 @@ from opsetc.relay_ops.opset.movement.padding import Pad, PadV1
 from opsetc.relay_ops.opset.movement.slicing import Gather, Slice, Split
 from opsetc.relay_ops.opset.reductions import ReduceMax, ReduceSum
 from opsetc.relay_ops.opset.shapes import Reshape, ShapeOf
-from support import OPSET_CASES, assert_close, model_of, noise
+from support import OPSET_CASES, arrays_of, assert_close, model_of, noise
+from support.relax_vm import TVM_HOST, called_functions, called_ops, runner
 
 X = noise(2, 3, 4)
+EVERY = int(os.environ.get("OPSETC_RELAX_EVERY", "19"))  # how many of the opset cases there are for each that runs
 
 
 def ints(*numbers):
     return np.array(numbers, "int64")
-
-
-def called_ops(function):
-    found = []
-    relax.analysis.post_order_visit(function, lambda x: found.append(x.name) if isinstance(x, tvm.ir.Op) else None)
-    return found
-
-
-def runner(module):
-    machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
-
-    def run(*arrays):
-        result = machine["main"](*(tvm.runtime.tensor(np.asarray(array, order="C")) for array in arrays))
-        return [x.numpy() for x in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
-
-    return run
 
 
 def check(model, *runs):
@@ -105,34 +93,80 @@ def test_a_module_survives_saving():
     assert_close(runner(module)(X)[0], opsetc.interpret(model, [X])["out0"])
 
 
-def called_functions(module):
-    found = []
-    relax.analysis.post_order_visit(module["main"], lambda x: found.append(x) if isinstance(x, relax.Call) else None)
-    return [call.args[0].name_hint for call in found if call.op.name == "relax.call_tir"]
+def legalized(module, target=TVM_HOST):
+    with target:
+        return relax.transform.LegalizeOps()(module)
 
 
-def test_stock_passes_fold():
-    """The constant is bound after legalization, which would have folded it itself."""
-    shift = noise(4)
-    legal = relax.transform.LegalizeOps()(opsetc.to_relax(model_of(lambda x, y: Maximum()(x, y * y), X, shift)))
-    folded = relax.transform.FoldConstant()(relax.transform.BindParams("main", {"in1": shift})(legal))
-    assert (called_functions(legal), called_functions(folded)) == (["Multiply", "Maximum"], ["Maximum"])
-    assert_close(runner(folded)(X)[0], np.maximum(X, shift * shift))
+def layer(x):
+    return Maximum()(MatMul()(x, noise(256, 256) / 16) + noise(256), 0.0)
 
 
-def test_stock_passes_fuse():
+def test_an_op_becomes_a_scheduled_kernel_for_the_current_target():
+    module = opsetc.to_relax(model_of(MatMul(), noise(256, 256), noise(256, 256)))
+    for cpu, lanes in (("x86-64-v3", 8), ("skylake-avx512", 16)):
+        legal = legalized(module, tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu}))
+        (launcher,) = (legal[name] for name in called_functions(legal))
+        kernels = "".join(x.script() for x in launcher.attrs["opsetc.kernels"].on_host.values())
+        assert "T.parallel" in launcher.script()
+        assert max(map(int, re.findall(r"T\.Broadcast\(.*?, (\d+)\)", kernels))) == lanes
+
+
+def test_neighbours_are_legalized_together_unless_the_function_says_otherwise():
+    model = model_of(layer, x := noise(64, 256))
+    fused = opsetc.to_relax(model)
+    apart = tvm.IRModule({"main": fused["main"].without_attr("opsetc.fuse")})
+    for module, count in ((fused, 1), (apart, 3)):
+        legal = legalized(module)
+        assert relax.analysis.check_well_formed(legal)
+        assert len(called_functions(legal)) == count
+        assert_close(runner(legal)(x), [*opsetc.interpret(model, [x]).values()])
+
+
+def test_a_tensor_that_two_outputs_need_is_computed_once():
+    def build(x):
+        hidden = layer(x)
+        return [hidden * 2, *Split(2).apply(Softmax(-1)(hidden), 0)[:1]]
+
+    model = model_of(build, x := noise(64, 256))
+    legal = legalized(opsetc.to_relax(model))
+    assert sum("MatMul" in name for name in called_functions(legal)) == 1
+    assert_close(runner(legal)(x), [*opsetc.interpret(model, [x]).values()])
+
+
+def test_quantised_weights_reach_integer_kernels():
+    rng = np.random.default_rng(0)
+    model = opsetc.quantize(model_of(layer, x := noise(64, 256)), [{"in0": rng.standard_normal(x.shape, "float32")}])
+    legal = legalized(opsetc.to_relax(model))
+    assert any("IntegerConv" in name for name in called_functions(legal))
+    assert_close(runner(legal)(x)[0], opsetc.compile(model).run([x])["out0"])
+
+
+def test_stock_passes_go_round_the_kernels(caplog):
+    """With no current target, ops are legalised one by one for TVM's default."""
+
     def build(x, pads):
         return Softmax(-1)(Pad()(MatMul()(x, noise(4, 6)) * 2 + 1, pads, pads))
 
     model = model_of(build, X, ints(0, 1, 2))
     module = relax.get_pipeline("zero")(opsetc.to_relax(model))
-    functions = called_functions(module)
-    assert "fused_BatchMatMul_Multiply_Add" in functions  # across ops
-    assert any("Subtract_Exp" in name for name in functions)  # and inside an expansion
-    run = runner(module)
+    run = runner(tvm.ir.load_json(tvm.ir.save_json(module)), None)
+    assert "generic CPU" in caplog.text
     assert_close(run(X, ints(0, 1, 2))[0], opsetc.interpret(model, [X, ints(0, 1, 2)])["out0"])
     with pytest.raises(ValueError, match="negative"):
         run(X, ints(0, -9, 0))
+
+
+@pytest.mark.parametrize("target", ["metal", {"kind": "llvm", "mtriple": "riscv64-linux-gnu"}], ids=["metal", "riscv"])
+def test_a_target_without_kernels_is_refused(target):
+    with pytest.raises(opsetc.Error, match=r"metal|riscv64"):
+        tvm.compile(opsetc.to_relax(model_of(lambda x: -x, X)), tvm.target.Target(target))
+
+
+def test_sizes_that_would_overflow_are_refused():
+    model = model_of(lambda a, b: MatMul()(a, b), noise(2, 3), noise(3, 2), shapes={0: ("m", "k"), 1: ("k", "n")})
+    with pytest.raises(ValueError, match="too large"):
+        runner(opsetc.to_relax(model))(np.zeros((2**32, 0), "float32"), np.zeros((0, 2**32), "float32"))
 
 
 def test_an_op_declared_later_is_registered():
@@ -241,11 +275,7 @@ def test_state_is_refused():
         opsetc.to_relax(model_of(ReadValue("total"), X))
 
 
-@pytest.mark.parametrize("path", OPSET_CASES[::19], ids=lambda path: path.stem)
-def test_opset_case(path):
-    model = opsetc.read(path)
-    with np.load(path.with_suffix(".npz")) as arrays:
-        results = runner(opsetc.to_relax(model))(*(arrays[f"in{i}"] for i in range(len(model.inputs))))
-        assert len(results) == len(model.outputs)
-        for i, got in enumerate(results):
-            assert_close(got, arrays[f"out{i}"])
+@pytest.mark.parametrize("pipeline", ["default", opsetc.relax.pipeline(TVM_HOST)], ids=["default", "ours"])
+@pytest.mark.parametrize("path", OPSET_CASES[::EVERY], ids=lambda path: path.stem)
+def test_opset_case(path, pipeline):
+    assert_close(runner(opsetc.to_relax(path), pipeline=pipeline)(*arrays_of(path, "in")), arrays_of(path, "out"))

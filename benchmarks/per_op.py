@@ -73,8 +73,8 @@ def time_case(folder, thread_counts, seconds):
     """Seconds by threads and runtime. Only one runtime lives at a time, so that no other's threads are spinning."""
     feeds, is_onnx = dict(np.load(folder / "feeds.npz")), (folder / "model.onnx").exists()
     path = folder / ("model.onnx" if is_onnx else "model.xml")
-    is_f64 = any(x.dtype == "float64" for x in feeds.values())  # which OpenVINO computes in f32
-    takes_part = {"ONNX Runtime": is_onnx, "OpenVINO": not is_f64}
+    is_wide = is_onnx and all(x.itemsize == 8 for x in feeds.values())  # OpenVINO would compute in 32 bits
+    takes_part = {"ONNX Runtime": is_onnx, "OpenVINO": not is_wide}
     makers = {name: partial(make, path) for name, make in PEERS.items() if takes_part[name]}
     times = {threads: {} for threads in thread_counts}
     for threads in thread_counts:

@@ -17,6 +17,7 @@ class Noise:
     dtype: str = "float32"
     bounds: tuple | None = None
     is_weight: bool = False
+    is_dynamic: bool = False  # the model leaves all its sizes open
 
     def draw(self, rng):
         if self.bounds:
@@ -37,7 +38,8 @@ class Layer:
             array = x.draw(rng) if isinstance(x, Noise) else np.asarray(x)
             if isinstance(x, Noise) and not x.is_weight:
                 feeds[name], dtype = array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-                model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, array.shape))
+                shape = [f"size_{n}" if x.is_dynamic else n for n in x.shape]
+                model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, shape))
             else:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.value_info
@@ -51,6 +53,10 @@ def normal(*shape, dtype="float32"):
 
 def weights(*shape, dtype="float32"):
     return Noise(shape, dtype, is_weight=True)
+
+
+def dynamic(*shape):
+    return Noise(shape, is_dynamic=True)
 
 
 def below(end, *shape, dtype="int64"):
@@ -95,9 +101,12 @@ def convolutions():
         ("Conv", (1, 3, 512, 512), (3, 3, 1, 1), 1, weights),
         ("Conv", (1, 3, 256, 256), (3, 3, 5, 5), 1, weights),
         ("Conv", (1, 32, 128, 128), (1, 32, 3, 3), 1, weights),
+        ("Conv", (1, 64, 128, 128), (3, 64, 3, 3), 1, weights),
+        ("Conv", (1, 32, 16_000), (1, 32, 7), 1, weights),
         ("Conv", (1, 64, 128, 128), (3, 64, 1, 1), 1, weights),
         ("Conv", (1, 64, 56, 56), (64, 64, 3, 3), 1, normal),
         ("Conv", (1, 256, 22, 22), (1, 256, 6, 6), 1, normal),
+        ("Conv", (1, 512, 1), (512, 512, 3), 1, weights),
         ("ConvTranspose", (1, 32, 128, 128), (32, 3, 4, 4), 2, weights),
         ("ConvTranspose", (1, 256, 2000), (256, 1, 16), 8, weights),
     ]:
@@ -132,7 +141,6 @@ def products():
     for queries, make in [(1, normal), (4, normal), (16, normal), (4, weights)]:
         label = f"Gemm {queries} queries against {'weights' if make is weights else 'an input'} 20000x384"
         yield label, Layer("y = Gemm <transB = 1> (a, b)", a=normal(queries, 384), b=make(20_000, 384))
-    yield "Gemm 3x100000x3", Layer("y = Gemm <transA = 1> (a, b)", a=normal(100_000, 3), b=normal(100_000, 3))
 
 
 def dynamic_quantisation():
@@ -202,6 +210,7 @@ def searches():
         ((1, 512, 512, 3), 3),
         ((512, 1000), 1),
         ((1, 150_000), 1),
+        ((100_000, 3), 0),
     ]:
         yield f"ArgMax axis {axis} of {size(shape)}", Layer(f"y = ArgMax <axis = {axis}> (x)", x=normal(*shape))
     for shape, k in [
@@ -213,6 +222,8 @@ def searches():
         ((256, 2048), 100),
         ((1, 150_000), 50),
         ((256, 256), 256),
+        ((1, 24_000), 300),
+        ((1, 50_000), 50_000),
     ]:
         yield f"TopK {k} of {size(shape)}", Layer("y, z = TopK (x, k)", x=normal(*shape), k=[k])
 
@@ -239,6 +250,7 @@ def reductions():
         ((1, 3, 512, 512), 1),
         ((1024, 1000), 1),
         ((20_000, 21), 1),
+        ((2048, 256), 0),
     ]:
         yield f"Softmax axis {axis} of {size(shape)}", Layer(f"y = Softmax <axis = {axis}> (x)", x=normal(*shape))
     yield "LogSoftmax 1x150000", Layer("y = LogSoftmax (x)", x=normal(1, 150_000))
@@ -248,7 +260,7 @@ def reductions():
     for shape in [(1, 1, 512, 512), (1, 3, 512, 512), (1, 512, 16, 16)]:
         layer = Layer("y = InstanceNormalization (x, w, b)", x=normal(*shape), w=weights(shape[1]), b=weights(shape[1]))
         yield f"InstanceNormalization {size(shape)}", layer
-    for shape, axis in [((1, 480_000), 1), ((100_000, 3), 0)]:
+    for shape, axis in [((1, 480_000), 1), ((100_000, 3), 0), ((100_000, 3), 1)]:
         yield f"CumSum axis {axis} of {size(shape)}", Layer("y = CumSum (x, axis)", x=normal(*shape), axis=axis)
 
 
@@ -285,8 +297,87 @@ def elementwise():
     yield "Add of rows", Layer("y = Add (a, b)", a=rows, b=rows)
     yield "Pow by an input", Layer("y = Pow (a, b)", a=Noise((512, 512), bounds=(0.1, 4)), b=normal(1))
     yield "Cast of bytes", Layer("y = Cast <to = 1> (x)", x=below(256, 1, 512, 512, 3, dtype="uint8"))
-    for op in ("Sigmoid", "Tanh", "Exp"):
-        yield f"{op} float64", Layer(f"y = {op} (x)", x=normal(512, 512, dtype="float64"))
+
+
+def dynamic_shapes():
+    for shape, axis in [((2048, 384), 1), ((16_384, 50), 1), ((65_536, 5), 1), ((16, 128, 384), 1), ((1, 1 << 20), 1)]:
+        layer = Layer("y = ReduceSum (x, axes)", x=dynamic(*shape), axes=[axis])
+        yield f"ReduceSum axis {axis} of dynamic {size(shape)}", layer
+    pool = "y = MaxPool <kernel_shape = [9, 9], pads = [4, 4, 4, 4]> (x)"
+    yield "MaxPool 9x9 on dynamic 1x1x480x640", Layer(pool, x=dynamic(1, 1, 480, 640))
+    yield (
+        "MatMul of dynamic 1x1024 and 1024x1000",
+        Layer("y = MatMul (a, b)", a=dynamic(1, 1024), b=dynamic(1024, 1000)),
+    )
+    yield "Softmax of dynamic 20000x21", Layer("y = Softmax (x)", x=dynamic(20_000, 21))
+    yield "ArgMax of dynamic 65536x21", Layer("y = ArgMax <axis = 1> (x)", x=dynamic(65_536, 21))
+    yield "TopK 5 of dynamic 1024x1000", Layer("y, z = TopK (x, k)", x=dynamic(1024, 1000), k=[5])
+    yield "Add of dynamic 262144x3", Layer("y = Add (a, b)", a=dynamic(262_144, 3), b=dynamic(3))
+    pad = Layer('y = Pad <mode = "reflect"> (x, pads)', x=dynamic(1, 3, 512, 500), pads=[0, 0, 4, 4] * 2)
+    yield "Pad reflect of dynamic 1x3x512x500", pad
+
+
+def unusual_products():
+    matmul, turned = "y = MatMul (a, b)", "y = Gemm <transA = 1> (a, b)"
+    integers = below(9, 256, 256, dtype="int32")
+    yield "MatMul int32 256x256 with an input 256x256", Layer(matmul, a=integers, b=integers)
+    for left, right in [((128, 512), (512, 512)), ((12, 128, 64), (12, 64, 128))]:
+        a, b = below(99, *left, dtype="uint8"), below(99, *right, dtype="int8")
+        layer = Layer("y = MatMulInteger (a, b, zero)", a=a, b=b, zero=np.uint8(9))
+        yield f"MatMulInteger {size(left)} with an input {size(right)}", layer
+    yield "MatMul 1024x2 with an input 2x1024", Layer(matmul, a=normal(1024, 2), b=normal(2, 1024))
+    yield "MatMul 1024x16 with an input 16x1024", Layer(matmul, a=normal(1024, 16), b=normal(16, 1024))
+    yield "MatMul 4096x512 with weights 512x8", Layer(matmul, a=normal(4096, 512), b=weights(512, 8))
+    yield "MatMul weights 1024x1024 with an input 1024x4", Layer(matmul, a=weights(1024, 1024), b=normal(1024, 4))
+    for rows, depth, columns in [(2048, 2048, 1), (64, 20_000, 64), (3, 100_000, 3)]:
+        yield f"Gemm {rows}x{depth}x{columns}", Layer(turned, a=normal(depth, rows), b=normal(depth, columns))
+    rows = normal(8192, 128)
+    yield "Einsum of rows' dot products", Layer('y = Einsum <equation = "ij,ij->i"> (a, b)', a=rows, b=rows)
+    text = "b = Gather (experts, i) y = MatMul (a, b)"
+    layer = Layer(text, experts=weights(8, 1024, 1024), i=below(8, 2), a=normal(2, 1, 1024))
+    yield "Gather and MatMul of 2 experts", layer
+    layer = Layer("y = Conv <group = 256> (x, w)", x=normal(1, 256, 31, 31), w=normal(256, 1, 7, 7))
+    yield "Conv depthwise 1x256x31x31 with an input 7x7", layer
+
+
+def unusual_images():
+    plane, pixels = normal(1, 1, 512, 512), below(256, 1, 720, 1280, 3, dtype="uint8")
+    mask = below(256, 1, 1, 512, 512, dtype="uint8")
+    yield "LRN 1x3x256x256", Layer("y = LRN <size = 3> (x)", x=normal(1, 3, 256, 256))
+    yield "MaxPool 7x7 with indices on 1x1x512x512", Layer("y, z = MaxPool <kernel_shape = [7, 7]> (x)", x=plane)
+    yield "LpPool 9x9 on 1x1x256x256", Layer("y = LpPool <kernel_shape = [9, 9]> (x)", x=normal(1, 1, 256, 256))
+    yield "MaxPool 9x9 on bytes 1x1x512x512", Layer("y = MaxPool <kernel_shape = [9, 9]> (x)", x=mask)
+    yield "ReduceMax of bytes", Layer("y = ReduceMax (x)", x=mask)
+    yield "Transpose of bytes to 3 planes", Layer("y = Transpose <perm = [0, 3, 1, 2]> (x)", x=pixels)
+    yield "Resize of bytes", Layer('y = Resize <mode = "linear"> (x, , , sizes)', x=pixels, sizes=[1, 360, 640, 3])
+    regions = {"r": np.float32([[i, 10, 200, 100 + i] for i in range(50)]), "i": np.zeros(50, "int64")}
+    for channels, side in [(1, 28), (64, 7)]:
+        text = f"y = RoiAlign <output_height = {side}, output_width = {side}> (x, r, i)"
+        yield f"RoiAlign of 1x{channels}x256x256", Layer(text, x=normal(1, channels, 256, 256), **regions)
+
+
+def short_and_long_rows():
+    points, signal, column = normal(100_000, 3), normal(480_000), normal(100_000, 1)
+    for k in (5, 20):
+        yield f"TopK {k} on axis 0 of 2000x256", Layer("y, z = TopK <axis = 0> (x, k)", x=normal(2000, 256), k=[k])
+    for label, (start, end, step) in [("reversing a signal", (-1, -480_001, -1)), ("every third", (0, 480_000, 3))]:
+        layer = Layer("y = Slice (x, a, b, axes, steps)", x=signal, a=[start], b=[end], axes=[0], steps=[step])
+        yield f"Slice {label}", layer
+    yield "Expand of a column", Layer("y = Expand (x, shape)", x=column, shape=[100_000, 5])
+    yield "Where by rows", Layer("y = Where (c, a, b)", c=below(2, 100_000, 1, dtype="bool"), a=points, b=points)
+    text = "c = Greater (scores, zero) y = Compress <axis = 0> (x, c)"
+    yield "Compress of rows", Layer(text, scores=normal(100_000), zero=np.float32(0), x=points)
+    yield "LpNormalization 100000x3", Layer("y = LpNormalization (x)", x=points)
+    yield "Concat of a column", Layer("y = Concat <axis = 1> (a, b)", a=points, b=column)
+    yield "Concat of 2 signals", Layer("y = Concat <axis = 0> (a, b)", a=signal, b=signal)
+    layer = Layer("y = GatherElements <axis = 1> (x, i)", x=normal(50_000, 20), i=below(20, 50_000, 1))
+    yield "GatherElements 1 a row", layer
+
+
+def wide_types():
+    for op in ("Sigmoid", "Tanh", "Exp", "Log", "Sin", "Softmax", "Transpose"):
+        yield f"{op} float64", Layer(f"y = {op} (x)", x=Noise((500, 512), "float64", (0.1, 9)))
+    yield "Div int64", Layer("y = Div (a, b)", a=below(10**6, 262_144), b=Noise((262_144,), "int64", (1, 99)))
 
 
 def layers():
@@ -301,5 +392,10 @@ def layers():
         reductions,
         movement,
         elementwise,
+        dynamic_shapes,
+        unusual_products,
+        unusual_images,
+        short_and_long_rows,
+        wide_types,
     ):
         yield from family()

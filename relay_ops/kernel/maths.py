@@ -1,7 +1,8 @@
 """Mathematical functions on scalars and vectors.
 
 LLVM turns exp, erf and their like into scalar calls of libm, so the f32 ones are polynomials here, good to a few units
-in the last place. The coefficients are minimax fits of the relative error. f64 goes to libm.
+in the last place. The coefficients are minimax fits of the relative error. In f64 the exponentials are
+Taylor series, and the rest goes to libm.
 """
 
 from __future__ import annotations
@@ -28,8 +29,12 @@ from opsetc.relay_ops.kernel.writer import dialect
 
 _LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LIBM_COST = 100  # in operations that LLVM would vectorise; threads share out a loop by its cost
 ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
 _EXPM1_SERIES = (1.0, 0.499992311, 0.166671157, 0.0418902747, 0.0083125066)  # (e^r - 1) / r, for |r| <= ln(2) / 2
+_LN2_HIGH_F64 = float.fromhex("0x1.62e42fee00000p-1")
+_LN2_LOW_F64 = 1.9082149292705877e-10
+_EXPM1_SERIES_F64 = tuple(1 / math.factorial(n) for n in range(1, 14))
 _ERF_NUMERATOR = (1.12837887, 0.310467676, 0.0669286221, 0.00839760541, 0.000300249454)
 _ERF_DENOMINATOR = (1.0, 0.608469939, 0.162178428, 0.0243839938, 0.00211583582, 1.75671284e-05)
 _ERF_SATURATION = 3.9
@@ -56,7 +61,9 @@ def libm(name: str, *operands: Scalar) -> Expr:
         first, *rest = (libm(name, *(x.shuffle([lane]) for x in arguments)) for lane in range(lanes))
         return first.shuffle(range(lanes), *rest)
     call = dialect().libm(name, dtype, [x.tir for x in arguments])
-    return Expr(call, dtype, 1, arguments, risky=True)  # too slow to evaluate on the side not taken
+    result = Expr(call, dtype, 1, arguments, risky=True)  # too slow to evaluate on the side not taken
+    result.cost += _LIBM_COST
+    return result
 
 
 def _is_for_libm(x: Expr) -> bool:
@@ -164,47 +171,48 @@ def saturating_cast(x: Expr, dtype: str) -> Expr:
 
 
 def _with_reduced_argument(x: Expr, finish: Callable[[Expr, Expr], Expr]) -> Expr:
-    """`finish(n, e^r - 1)`, where x = n ln(2) + r. The bits of n above the lowest nine are junk."""
+    """`finish(n, e^r - 1)`, where x = n ln(2) + r. The bits of n above those that an exponent needs are junk."""
+    rounder, high, low, series, bits = (
+        (ROUNDER, _LN2_HIGH, _LN2_LOW, _EXPM1_SERIES, "uint32")
+        if x.dtype == "float32"
+        else (1.5 * 2**52, _LN2_HIGH_F64, _LN2_LOW_F64, _EXPM1_SERIES_F64, "uint64")
+    )
 
     def split(x: Expr, shifted: Expr) -> Expr:
-        r = let(shifted - ROUNDER, lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-        return let(let(r, lambda r: polynomial(r, _EXPM1_SERIES) * r), lambda q: finish(shifted.bitcast("uint32"), q))
+        r = let(shifted - rounder, lambda n: n * -low + (n * -high + x))
+        return let(let(r, lambda r: polynomial(r, series) * r), lambda q: finish(shifted.bitcast(bits), q))
 
-    return let(x, lambda x: let(x * math.log2(math.e) + ROUNDER, lambda shifted: split(x, shifted)))
+    return let(x, lambda x: let(x * math.log2(math.e) + rounder, lambda shifted: split(x, shifted)))
 
 
 def _power_of_two(n: Expr) -> Expr:
-    return ((n + 127) << 23).bitcast("float32")
+    return ((n + 127) << 23).bitcast("float32") if n.dtype == "uint32" else ((n + 1023) << 52).bitcast("float64")
 
 
-@f32_or_libm
 def exp(x: Expr) -> Expr:
     def scale(n: Expr, q: Expr) -> Expr:  # in two steps, to reach subnormals and infinity
         return let(n >> 1, lambda half: (q + 1.0) * _power_of_two(half) * _power_of_two(n - half))
 
-    return _with_reduced_argument(clamp(x, -105.0, 89.0), scale)
+    return _with_reduced_argument(clamp(x, *((-105.0, 89.0) if x.dtype == "float32" else (-746.0, 710.0))), scale)
 
 
-@_for_f32(lambda x: libm("exp", x))
+@_for_f32(exp)
 def exp_of_negative(x: Expr) -> Expr:
     """A cheaper `exp` for x <= 0, which flushes subnormal results to zero."""
     return _with_reduced_argument(maximum(x, -88.0), lambda n, q: let(_power_of_two(n), lambda s: q * s + s))
 
 
-@f32_or_libm
 def expm1(x: Expr) -> Expr:
     """e^x - 1, for x up to 88."""
-    return _with_reduced_argument(
-        clamp(x, -20.0, 88.0), lambda n, q: let(_power_of_two(n), lambda s: q * s + (s - 1.0))
-    )
+    clamped = clamp(x, -20.0 if x.dtype == "float32" else -40.0, 88.0)
+    return _with_reduced_argument(clamped, lambda n, q: let(_power_of_two(n), lambda s: q * s + (s - 1.0)))
 
 
-@f32_or_libm
 def tanh(x: Expr) -> Expr:
-    return let(expm1(minimum(x * 2.0, 20.0)), lambda e: e / (e + 2.0))
+    return let(expm1(minimum(x * 2.0, 20.0 if x.dtype == "float32" else 40.0)), lambda e: e / (e + 2.0))
 
 
-@_for_f32(lambda x: libm("exp", -x) + 1.0)
+@_for_f32(lambda x: exp(-x) + 1.0)
 def _inverse_sigmoid(x: Expr) -> Expr:
     """1 + e^-x. At the ends of the clamp, the power of two is 0 or infinity."""
     return _with_reduced_argument(-clamp(x, -89.0, 88.0), lambda n, q: (q + 1.0) * _power_of_two(n) + 1.0)

@@ -17,6 +17,7 @@ from opsetc.relay_ops.core.indices import (
     checked_index,
     checked_positions,
     flat_positions,
+    is_below,
     parallel_spans,
 )
 from opsetc.relay_ops.core.movement import along_axis, arange, full
@@ -48,6 +49,7 @@ _COMBINATIONS: dict[str, tuple[Callable[[Expr, Expr], Expr], Any, Callable[[Dim,
     "max": (maximum, np.maximum, dims.maximum),
     "xor": (operator.xor, np.logical_xor, lambda a, b: 1 - dims.equal(a, b)),
 }
+WIDE_COLUMNS = 64  # of a task that sums in f64
 _ON_BOOLEANS = {"sum": "max", "prod": "min", "sub": "xor"}
 
 
@@ -79,11 +81,7 @@ class Scatter(Movement):
 
     def program(self, code: Code, outputs: list[Tensor], x: Tensor, positions: Tensor, updates: Tensor) -> None:
         (out,) = outputs
-        _copy(code, out, x)
         length = positions.size if positions.rank == 1 else positions.shape[1]
-        # All the updates may meet in one element, as in a segment sum.
-        is_long = self.reduction in ("sum", "sub") and is_long_sum("sum", x.dtype, length)
-        errors = code.temporary(out.shape, out.dtype) if is_long else None
 
         def each_update(outer: Int, start: Int, count: Int) -> Iterator[tuple[Index, Expr]]:
             for j in code.loop(length):
@@ -92,6 +90,16 @@ class Scatter(Movement):
                     row = checked_index(code, positions[outer, j, inner], x.shape[1]) if shared is None else shared
                     yield (outer, row, inner), updates[outer, j, inner] if updates.rank else updates[()]
 
+        combine = _COMBINATIONS[self.reduction][0] if self.reduction != "none" else lambda old, new: new
+        # All the updates may meet in one element, as in a segment sum.
+        is_long = self.reduction in ("sum", "sub") and is_long_sum("sum", x.dtype, length)
+        is_dense = self.keeps_initial and dims.certain(2 * length >= x.shape[1])
+        # Where most elements get updates, sums in f64 cost less than compensation. A GPU may have no f64.
+        if is_long and is_dense and x.dtype == "float32" and code.task_length(WIDE_COLUMNS) > 1:
+            self._sum_in_f64(code, out, x, positions, updates)
+            return
+        _copy(code, out, x)
+        errors = code.temporary(out.shape, out.dtype) if is_long else None
         # Updates can meet only within one column, so threads take whole columns.
         for span in parallel_spans(code, x.shape[0], x.shape[2], 256):
             if not self.keeps_initial:
@@ -101,11 +109,36 @@ class Scatter(Movement):
                 for target, _ in each_update(*span):
                     errors[target] = 0
             for target, update in each_update(*span):
-                combine = _COMBINATIONS[self.reduction][0] if self.reduction != "none" else lambda old, new: new
                 if errors:
                     out[target], errors[target] = two_sum(code, out[target], combine(errors[target], update))
                 else:
                     out[target] = combine(out[target], update)
+
+    def _sum_in_f64(self, code: Code, out: Tensor, x: Tensor, positions: Tensor, updates: Tensor) -> None:
+        (batch, rows, columns), combine = x.shape, _COMBINATIONS[self.reduction][0]
+        length = positions.size if positions.rank == 1 else positions.shape[1]
+        # Where the columns make only one task, each of two takes the updates for half of the rows.
+        parts = (
+            2
+            if positions.rank == 1 and batch == 1 and dims.certain(dims.all_of(columns >= 32, columns <= WIDE_COLUMNS))
+            else 1
+        )
+        share = dims.ceildiv(rows, parts)
+        sums = code.scratch([share, dims.minimum(columns, WIDE_COLUMNS)], "float64")
+        for task, start, count in parallel_spans(code, batch * parts, columns, WIDE_COLUMNS):
+            outer, first = (task, 0) if parts == 1 else (0, code.index(task * share))
+            own = rows if parts == 1 else code.let(minimum(rows - first, share))
+            for row, i in code.grid(own, count):
+                sums[row, i] = x[outer, first + row, start + i].astype("float64")
+            for j in code.loop(length):
+                shared = checked_index(code, positions[j], rows) - first if positions.rank == 1 else None
+                with code.when(shared is None or parts == 1 or is_below(shared, own)):
+                    for i in code.loop(count):
+                        row = checked_index(code, positions[outer, j, start + i], rows) if shared is None else shared
+                        update = updates[outer, j, start + i] if updates.rank else updates[()]
+                        sums[row, i] = combine(sums[row, i], update.astype("float64"))
+            for row, i in code.grid(own, count):
+                out[outer, first + row, start + i] = sums[row, i].astype("float32")
 
     def _neutral(self, dtype: str) -> Any:
         low, high = value_range(dtype)

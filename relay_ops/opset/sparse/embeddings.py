@@ -9,7 +9,7 @@ import numpy as np
 from opsetc.dtypes import INTEGERS, NUMBERS, Array
 from opsetc.graph import TensorType, Value, constant, dims, require, vector
 from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.core.indices import checked_array, checked_index, checked_positions
+from opsetc.relay_ops.core.indices import checked_array, checked_index, checked_positions, parallel_spans
 from opsetc.relay_ops.core.movement import arange, concat, take
 from opsetc.relay_ops.core.shapes import reshape
 from opsetc.relay_ops.declaration import (
@@ -22,14 +22,14 @@ from opsetc.relay_ops.declaration import (
     same_type,
     single_int,
 )
-from opsetc.relay_ops.kernel import Code, Expr, Tensor, minimum
-from opsetc.relay_ops.kernel.summation import BLOCK, LONGEST_PLAIN_SUM, is_long_sum, two_sum
-from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.relay_ops.kernel import Code, Tensor, maximum
+from opsetc.relay_ops.kernel.summation import BlockedSum
 from opsetc.relay_ops.opset.binning import SearchSorted
 from opsetc.relay_ops.opset.sort import top_k
 
 BagReduction = Literal["sum", "mean"]
 
+MOST_COLUMNS = 256  # of a task, whose sums are in registers or near them
 _BAD_OFFSETS = "the offsets must not decrease, or lie outside the indices"
 
 
@@ -55,43 +55,29 @@ class SumBags(Op):
         weights: Tensor | None = None,
     ) -> None:
         (out,), (rows, width) = outputs, table.shape
-        is_long = is_long_sum("sum", out.dtype, indices.size)
-        totals = code.temporary(out.shape, out.dtype) if is_long else None
-
-        def add(bag: Int, first: Expr, last: Expr) -> None:
-            for entry in code.loop(first, last):
-                row = checked_index(code, indices[entry], rows, wraps=False)
-                for i in code.loop(width):
-                    out[bag, i] = out[bag, i] + (table[row, i] * weights[entry] if weights else table[row, i])
-
-        for bag in code.parallel(out.shape[0]):
+        most = min(code.task_length(MOST_COLUMNS), dims.bounds(width)[1])
+        for bag, column, count in parallel_spans(code, out.shape[0], width, most):
             start, end = code.let(bounds[bag]), code.let(bounds[bag + 1])
             code.check((start >= 0) & (start <= end) & (end <= indices.size), _BAD_OFFSETS)
-            for i in code.loop(width):
-                out[bag, i] = 0
-
-            add(bag, start, minimum(end, start + LONGEST_PLAIN_SUM) if totals else end)
-            if totals:  # as `BlockedSum` does, but for rows of any width
-                with code.when(end - start > LONGEST_PLAIN_SUM):
-                    for i in code.loop(width):
-                        totals[bag, i] = 0
-                    first = code.variable(start + LONGEST_PLAIN_SUM)
-                    with code.repeat_while(first < end):
-                        for i in code.loop(width):
-                            totals[bag, i], out[bag, i] = two_sum(code, totals[bag, i], out[bag, i])
-                        add(bag, first, minimum(end, first + BLOCK))
-                        first.set(first + BLOCK)
-                    for i in code.loop(width):
-                        out[bag, i] = totals[bag, i] + out[bag, i]
+            sums = code.local([most], out.dtype)
+            for i in code.loop(most):
+                sums[i] = 0
+            blocks = BlockedSum(code, "sum", [sums], indices.size)
+            for entry in code.loop(start, end):
+                row = checked_index(code, indices[entry], rows, wraps=False)
+                for i in code.loop(count):
+                    term = table[row, column + i]
+                    sums[i] = sums[i] + (term * weights[entry] if weights else term)
+                blocks.step()
+            blocks.finish()
             with code.when((start == end) & (default[()] != -1)):
                 row = checked_index(code, default[()], rows, wraps=False)
-                for i in code.loop(width):
-                    out[bag, i] = table[row, i]
-            if self.mean:
-                wide = "int64" if out.dtype in INTEGERS and out.dtype != "uint64" else out.dtype
-                with code.when(start < end):
-                    for i in code.loop(width):
-                        out[bag, i] = (out[bag, i].astype(wide) / (end - start).astype(wide)).astype(out.dtype)
+                for i in code.loop(count):
+                    sums[i] = table[row, column + i]
+            wide = "int64" if out.dtype in INTEGERS and out.dtype != "uint64" else out.dtype
+            size = code.let(maximum(end - start, 1).astype(wide))
+            for i in code.loop(count):
+                out[bag, column + i] = (sums[i].astype(wide) / size).astype(out.dtype) if self.mean else sums[i]
 
     def reference(
         self, table: Array, indices: Array, bounds: Array, default: Array, weights: Array | None = None

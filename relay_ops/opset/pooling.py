@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from opsetc.dtypes import FLOATS, ElementType
-from opsetc.graph import Dim, Value, constant, dims, require
+from opsetc.dtypes import FLOATS, ElementType, value_range
+from opsetc.graph import Dim, Value, dims, require
 from opsetc.relay_ops.core.arithmetic import at_most, equal, where
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.indices import as_index_type
@@ -17,7 +17,7 @@ from opsetc.relay_ops.core.movement import along_axis, arange, take
 from opsetc.relay_ops.core.pooling import average_pool, pool, round_windows, window_counts
 from opsetc.relay_ops.core.reductions import reduce
 from opsetc.relay_ops.core.resampling import sum_of_taps
-from opsetc.relay_ops.core.shapes import reshape, unsqueeze
+from opsetc.relay_ops.core.shapes import reshape, squeeze, unsqueeze
 from opsetc.relay_ops.core.windows import AutoPad, Window, channels_first, channels_last, padded_windows, tap_table
 from opsetc.relay_ops.declaration import Op, op, positive_axis, require_type
 
@@ -187,18 +187,26 @@ class AdaptiveMaxPool(Op):
 def _first_positions(x: Value, maxima: Value, tables: Sequence[Value]) -> Value:
     """Where in its channel each of `maxima` first occurs, or 0 for a window that holds only padding.
 
-    Each table is [taps, outputs] for one spatial axis. Nothing here runs unless the model uses the indices.
+    Each table is [taps, outputs] for one spatial axis, and the axes are searched in turn, from the last. Nothing here
+    runs unless the model uses the indices.
     """
-    rank, plane = len(tables), dims.product(x.shape[2:])
-    flat, inside = constant(0), constant(True)
-    for axis, (table, size) in enumerate(zip(tables, x.shape[2:])):
-        spread = reshape(table, [table.shape[i // rank] if i % rank == axis else 1 for i in range(2 * rank)])
-        flat, inside = flat * size + spread, inside & (spread >= 0) & (spread < size)
-    taps, outputs = dims.product(flat.shape[:rank]), dims.product(flat.shape[rank:])
-    flat = reshape(where(inside, flat, plane), [taps, outputs])
-    elements = take(reshape(x, [*x.shape[:2], plane]), flat, 2)
-    largest = reshape(maxima, [*x.shape[:2], 1, outputs])
-    # A window with a NaN has that as its maximum.
-    is_other = (elements < largest) | (equal(elements, elements) & ~equal(largest, largest))
-    first = reduce("min", where(is_other, plane, flat), [2])
-    return reshape(where(first < plane, first, 0), maxima.shape)
+    plane = dims.product(x.shape[2:])
+    dtype = "int32" if dims.certain(plane < 2**30) else "int64"
+    best, first = x, None
+    for axis, table in reversed(list(enumerate(tables, 2))):
+        size, spread = x.shape[axis], [*table.shape, *[1] * (x.rank - 1 - axis)]
+        inside = (table >= 0) & (table < size)
+        rows, inside = where(inside, table, size), reshape(inside, spread)
+        elements = take(best, rows, axis)
+        if axis == 2:
+            largest = unsqueeze(maxima, axis)
+        else:
+            largest = reduce("max", where(inside, elements, value_range(x.dtype)[0]), [axis], keep_dims=True)
+        places = reshape(cast(rows * dims.product(x.shape[axis + 1 :]), dtype), spread)
+        places = places if first is None else places + take(first, rows, axis)
+        # A window with a NaN has that as its maximum.
+        is_other = ~inside | (elements < largest) | (equal(elements, elements) & ~equal(largest, largest))
+        first = reduce("min", where(is_other, plane, places), [axis])
+        best = squeeze(largest, axis)
+    assert first
+    return cast(where(first < plane, first, 0), "int64")

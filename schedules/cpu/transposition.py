@@ -64,4 +64,8 @@ def transposition(site: Site) -> None:
         corner = [*outer, i * PATCH, j * PATCH]
         here, there = (x.view(x.shape[-2:], x.strides[-2:], x.offset(corner)) for x in (source, target))
         height, width = (piece_length(site.code, size, number, PATCH) for size, number in ((rows, i), (columns, j)))
+        if not dims.certain(columns <= PATCH):  # half lines of rows that lie far apart would evict each other
+            buffer = site.code.local([PATCH, PATCH], target.dtype)
+            copy_matrix(site.code, here, buffer, height, width, site.cpu.lanes)
+            here = buffer
         copy_matrix(site.code, here, there, height, width, site.cpu.lanes)

@@ -14,12 +14,15 @@ from opsetc.relay_ops.core.attention import Attention
 from opsetc.relay_ops.core.kv_cache import WriteCache
 from opsetc.relay_ops.core.movement import Concat, Expand, Take, order_of
 from opsetc.relay_ops.core.normalization import Standardize
-from opsetc.relay_ops.core.softmax import Softmax
+from opsetc.relay_ops.core.softmax import LogSoftmax, Softmax
 from opsetc.relay_ops.core.trees import WalkTrees
 from opsetc.relay_ops.core.windows import windows_of
+from opsetc.relay_ops.opset.image.warping import SampleGrid
+from opsetc.relay_ops.opset.sort import ArgExtreme, Best
 from opsetc.schedules.operand_views import fewest_axes
 from opsetc.schedules.strided_views import is_widening
 from opsetc.schedules.template import Pattern
+from opsetc.schedules.typical_sizes import typical
 
 MOST_JOINED = 4  # each input of an absorbed concatenation gets its own copy of the inner loops
 FEW_CHANNELS = 8
@@ -28,6 +31,9 @@ MOST_INPUTS, MOST_OUTPUTS = 8, 15
 SHORTEST_ROW = 8  # shorter ones are better vectorised across rows, by the ops' expansions
 SHORTEST_SIDE = 8  # of a matrix that is worth transposing by squares
 SHORTEST_FILTERED_LINE = 16
+LONGEST_TRANSPOSED = 128  # list that is searched beside others
+MOST_RANKED = 512  # of a row's best elements; the work grows with their square
+MOST_TAPS = 16  # of one sample of an image, whose code is unrolled
 ENTRIES = 256  # of a table of bytes
 
 
@@ -130,6 +136,35 @@ def _is_over_rows(node: Node, axes: tuple[int, ...]) -> bool:
     return x.dtype == "float32" and is_trailing and not dims.certain(x.shape[-1] < SHORTEST_ROW)
 
 
+def _is_search_across_lanes(node: Node) -> bool:
+    """Whether one best element is sought in each of many lists, which lie side by side or are short."""
+    is_one = isinstance(node.op, ArgExtreme) or (_is_best(node) and node.outputs[0].shape[1] == 1)
+    if not is_one or (x := node.inputs[0]).dtype == "bool":
+        return False
+    rows, length, columns = x.shape
+    if columns != 1:
+        return True
+    return isinstance(length, int) and SHORTEST_ROW <= length <= LONGEST_TRANSPOSED and typical(rows) >= SHORTEST_ROW
+
+
+def _is_best(node: Node) -> bool:
+    return isinstance(node.op, Best) and not node.op.by_position
+
+
+def _is_top_k_of_rows(node: Node) -> bool:
+    if not _is_best(node):
+        return False
+    x, k = node.inputs[0], node.outputs[0].shape[1]
+    is_long = not dims.certain(x.shape[1] < 2 * SHORTEST_ROW)
+    return x.dtype != "bool" and x.shape[2] == 1 and is_long and dims.certain(k <= MOST_RANKED)
+
+
+def _is_small_grid_sample(node: Node) -> bool:
+    assert isinstance(node.op, SampleGrid)
+    image, points = node.inputs
+    return image.dtype == points.dtype == "float32" and (2 * node.op.filter.radius) ** (image.rank - 3) <= MOST_TAPS
+
+
 def is_lookup(node: Node) -> bool:
     """A negative index counts from the end, so for both types of index its bits are the position."""
     if not isinstance(node.op, Take):
@@ -169,12 +204,18 @@ ATTENTION = Pattern(
 SOFTMAX = Pattern(
     ("softmax",), lambda node: isinstance(node.op, Softmax) and _is_over_rows(node, (node.op.axis,)), has_epilogue=True
 )
+LOG_SOFTMAX = Pattern(
+    ("log_softmax",),
+    lambda node: isinstance(node.op, LogSoftmax) and _is_over_rows(node, (node.op.axis,)),
+    has_epilogue=True,
+)
 STANDARDIZE = Pattern(
     ("standardize",),
     lambda node: isinstance(node.op, Standardize) and _is_over_rows(node, node.op.axes),
     has_epilogue=True,
 )
 REDUCTION = Pattern(("reduce",), inlines_producers=True)
+EXTREMES = Pattern(("extremes",), lambda node: node.inputs[0].dtype == "float32")
 OTHER_FOLD = Pattern((*_CONVOLUTIONS, "matmul"))  # in the element types that the faster templates leave
 TRANSPOSE = Pattern(("injective",), _moves_last_axis, is_injective=True)
 LOOKUP = Pattern(("injective",), is_lookup, is_injective=True)
@@ -186,4 +227,7 @@ APPEND = Pattern(("append",), inlines_producers=True, is_injective=True)
 PAD = Pattern(("pad",), inlines_producers=True, is_injective=True)
 INJECTIVE = Pattern(("injective", "elementwise"), inlines_producers=True, is_inlinable=True, is_injective=True)
 TREES = Pattern(("program",), lambda node: isinstance(node.op, WalkTrees))
+BEST_ACROSS_LANES = Pattern(("arg_extreme", "program"), _is_search_across_lanes)
+TOP_K_OF_ROWS = Pattern(("program",), _is_top_k_of_rows)
+GRID_SAMPLE = Pattern(("grid_sample",), _is_small_grid_sample)
 PROGRAM = Pattern(("program",))

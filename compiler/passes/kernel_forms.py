@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from opsetc.dtypes import FLOATS, item_size
-from opsetc.graph import Node, Value, dims
+from opsetc.graph import Dim, Node, Value, dims
 from opsetc.passes import layout
-from opsetc.passes.rewriting import Context, Pass, Skip
-from opsetc.relay_ops.core.convolution import Conv
+from opsetc.passes.rewriting import LONGEST_CLIMB, Context, Pass, Skip
+from opsetc.relay_ops.core.convolution import Conv, convolve
+from opsetc.relay_ops.core.elementwise import Elementwise
 from opsetc.relay_ops.core.matmul import BatchMatMul
-from opsetc.relay_ops.core.movement import Concat, Transpose, arange, concat, order_of, pad, take, transpose
+from opsetc.relay_ops.core.movement import (
+    Concat,
+    Transpose,
+    arange,
+    concat,
+    crop,
+    move_axis,
+    narrow,
+    order_of,
+    pad,
+    take,
+    transpose,
+)
 from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import View, reshape, static_ints
 from opsetc.relay_ops.core.windows import pads_of, windows_of
+from opsetc.relay_ops.opset.sort import MOST_SWAPPED, Best
 from opsetc.schedules.patterns import FEW_CHANNELS
 
+MOST_SHIFTS = 16  # whose crops and sums still fit one kernel
+SHIFTED_SUM_COST = 4  # of one element, in multiply-adds of vectors (Zen 5)
+MOST_OUTER_PRODUCTS = 4
 MOST_PARTS = 64  # of one concatenation; LLVM's time grows with the square of a kernel's operands
 
 kernel_forms = Pass()
@@ -42,6 +63,29 @@ def _before_transpose(x: Value, context: Context) -> tuple[Value, tuple[int, ...
     """The kernel can read through a transpose of its input, as long as nothing comes between them."""
     order = order_of(x) if context.has_one_reader(x) else None
     return (x.inputs[0], order) if order else (x, tuple(range(x.rank)))
+
+
+@kernel_forms.rule(Conv)
+def fill_vectors_with_taps(node: Node, context: Context) -> Value | Skip:
+    """A few outputs leave most lanes idle. So a pointwise layer takes every tap, and its shifted results are added."""
+    assert isinstance(node.op, Conv)
+    x, weights, _ = node.inputs
+    if context.backend.options.gpu or x.dtype != "float32" or not (weights.foldable and weights.shape[0] == 1):
+        return Skip("it is not one group of constant f32 weights on a CPU")
+    axes, lanes, (_, outputs, inputs, *kernel) = windows_of(node), context.backend.inner_width, map(int, weights.shape)
+    taps = math.prod(kernel)
+    work = inputs * -(-taps * outputs // lanes) + SHIFTED_SUM_COST * taps * outputs
+    if taps > MOST_SHIFTS or 1.3 * work >= inputs * taps or any(axis.stride != 1 for axis in axes) or not outputs:
+        return Skip("adding shifted results would cost more than its idle lanes")
+    stacked = reshape(
+        transpose(weights, [0, *range(3, weights.rank), 1, 2]), [1, taps * outputs, inputs, *[1] * len(axes)]
+    )
+    products = convolve(x, stacked, [replace(axis, kernel=1, dilation=1) for axis in axes])
+    parts = (
+        crop(products, [0, *(n * axis.dilation for n, axis in zip(tap, axes)), i * outputs], node.outputs[0].shape)
+        for i, tap in enumerate(np.ndindex(*kernel))
+    )
+    return functools.reduce(operator.add, parts)
 
 
 @kernel_forms.rule(Conv)
@@ -87,11 +131,38 @@ def fill_vectors_of_small_groups(node: Node, context: Context) -> Value | Skip:
 
 
 @kernel_forms.rule(BatchMatMul)
-def multiply_outer_products(node: Node, context: Context) -> Value | Skip:
+def add_outer_products(node: Node, context: Context) -> Value | Skip:
+    """With so few terms, writing the result takes all the time, and an element-wise kernel writes it in order."""
     a, b = node.inputs
-    if a.shape[-1] != 1 or b.shape[-2] != 1 or b.quantized:
-        return Skip("it sums several products, or has packed weights")
-    return a * b
+    depth, is_wide = a.shape[-1], dims.certain(b.shape[-1] >= 4 * context.backend.inner_width)
+    if (
+        depth != b.shape[-2]
+        or b.quantized
+        or not (depth == 1 or (is_wide and depth in range(1, MOST_OUTER_PRODUCTS + 1)))
+    ):
+        return Skip("it sums many products, or has few columns or packed weights")
+    return functools.reduce(operator.add, (narrow(a, -1, i, 1) * narrow(b, -2, i, 1) for i in range(depth)))
+
+
+@kernel_forms.rule(BatchMatMul)
+def turn_few_columns_into_rows(node: Node, context: Context) -> Value | Skip:
+    """A large left operand that is transposed is then read along its own rows."""
+    a, b = node.inputs
+    if order_of(a) != (*range(a.rank - 2), a.rank - 1, a.rank - 2) or not context.has_one_reader(a):
+        return Skip("its left operand is not a transposed matrix of its own")
+    if not (dims.certain(b.shape[-1] <= FEW_CHANNELS) and dims.certain(a.shape[-2] > FEW_CHANNELS)):
+        return Skip("it has many columns, or may have few rows")
+    return move_axis(BatchMatMul()(move_axis(b, -1, -2), a.inputs[0]), -1, -2)
+
+
+@kernel_forms.rule(Best)
+def search_along_rows(node: Node, context: Context) -> Sequence[Value] | Skip:
+    x, k = node.inputs
+    if context.backend.options.gpu or x.shape[2] == 1 or not dims.certain(node.outputs[0].shape[1] > MOST_SWAPPED):
+        return Skip("its lists are rows already, or can be searched side by side")
+    batch, length, columns = x.shape
+    results = node.op.apply(reshape(move_axis(x, 1, 2), [batch * columns, length, 1]), k)
+    return [move_axis(reshape(y, [batch, columns, y.shape[1]]), 2, 1) for y in results]
 
 
 @kernel_forms.rule(Concat)
@@ -116,8 +187,16 @@ def join_the_last_axes_of_a_reduction(node: Node, context: Context) -> Value | S
     ]
     if not runs or len(runs[-1][1]) == 1 or not any(flag for flag, _ in runs):
         return Skip("its last axis has no neighbour that is reduced or kept alike")
-    joined = reshape(x, [dims.product(x.shape[axis] for axis in run) for _, run in runs])
+    joined = _reshaped_early(x, [dims.product(x.shape[axis] for axis in run) for _, run in runs], context)
     return reshape(node.op(joined, [i for i, (flag, _) in enumerate(runs) if flag]), node.outputs[0].shape)
+
+
+def _reshaped_early(x: Value, shape: list[Dim], context: Context, budget: int = LONGEST_CLIMB) -> Value:
+    """Ahead of the element-wise ops that give `x`, since a reshape after them would keep them out of their reader."""
+    is_plain = isinstance(x.op, Elementwise) and all(y.shape == x.shape or y.size == 1 for y in x.inputs)
+    if not (budget and x.op and is_plain and context.has_one_reader(x)):
+        return reshape(x, shape)
+    return x.op(*(reshape(y, []) if y.size == 1 else _reshaped_early(y, shape, context, budget - 1) for y in x.inputs))
 
 
 @kernel_forms.rule(Reduce)

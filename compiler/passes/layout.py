@@ -34,6 +34,7 @@ from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import View, reshape, static_ints
 from opsetc.relay_ops.core.softmax import Softmax
 from opsetc.relay_ops.core.windows import channels_last
+from opsetc.relay_ops.opset.sort import ArgExtreme
 from opsetc.schedules.patterns import FEW_CHANNELS
 
 LARGEST_SPREAD_CONSTANT = 1 << 16  # elements of a constant that is broadcast so that its op can pass a view
@@ -229,6 +230,14 @@ def reduce_before_transpose(node: Node, context: Context) -> Value | Skip:
     if axes is None:
         return Skip("its axes arrive at run time")
     return transpose(node.op(x.inputs[0], [order[axis] for axis in axes]), order)
+
+
+@layout.rule(ArgExtreme)
+def search_before_transpose(node: Node, context: Context) -> Value | Skip:
+    if order_of(node.inputs[0]) != (0, 2, 1):
+        return Skip("its axis has not just changed places with the last")
+    batch, count, length = (x := node.inputs[0].inputs[0]).shape
+    return reshape(node.op(reshape(x, [batch * count, length, 1])), [batch, count])
 
 
 @layout.rule(Pool)

@@ -62,6 +62,14 @@ def reduce(kind: FoldKind, x: Value, axes: Sequence[Dim], keep_dims: bool = Fals
     return kept if keep_dims else drop_axes(kept, axis_mask(axes, x.rank), len(axes))
 
 
+@op(INTERNAL, schedule="extremes")
+class Extremes(Op):
+    """The least and the largest of all elements, which a template can find in one pass."""
+
+    def expand(self, x: Value) -> tuple[Value, Value]:
+        return reduce("min", x, range(x.rank)), reduce("max", x, range(x.rank))
+
+
 def mean(x: Value, axes: Sequence[Dim], keep_dims: bool = False) -> Value:
     count = dims.product(dims.select(flag, size, 1) for flag, size in zip(axis_mask(axes, x.rank), x.shape))
     if x.dtype in FLOATS:

@@ -30,7 +30,7 @@ class SoftmaxV1(Op):
         return Softmax(self.axis)(x)
 
 
-@op(since=5)
+@op(since=5, schedule="log_softmax")
 class LogSoftmax(Op):
     axis: int = 1
 

@@ -129,17 +129,19 @@ class Best(Op):
             self._row_by_row(code, x, values, indices)
 
     def _row_by_row(self, code: Code, x: Tensor, values: Tensor, indices: Tensor) -> None:
-        k = values.shape[1]
-        choose = self._by_insertion if dims.certain(k <= MOST_INSERTED) else self._by_sorting
         for outer, inner in code.parallel_grid(x.shape[0], x.shape[2]):
-            row = x.transposed([0, 2, 1]).at(outer, inner)
-            with code.when(k > 0):
-                positions = choose(code, row, k)
-                if self.by_position:
-                    stable_sort(code, [positions], k)
-                for i in code.loop(k):
-                    values[outer, i, inner] = row[positions[i]]
-                    indices[outer, i, inner] = positions[i]
+            with code.when(values.shape[1] > 0):
+                self.search_row(
+                    code, *(tensor.transposed([0, 2, 1]).at(outer, inner) for tensor in (x, values, indices))
+                )
+
+    def search_row(self, code: Code, row: Tensor, values: Tensor, indices: Tensor) -> None:
+        k = values.size
+        positions = (self._by_insertion if dims.certain(k <= MOST_INSERTED) else self._by_sorting)(code, row, k)
+        if self.by_position:
+            stable_sort(code, [positions], k)
+        for i in code.loop(k):
+            values[i], indices[i] = row[positions[i]], positions[i]
 
     def _across_lanes(self, code: Code, x: Tensor, values: Tensor, indices: Tensor) -> None:
         """Insertion without branches: each element passes all k slots, and from its own on pushes the rest down."""
@@ -237,6 +239,21 @@ def top_k(x: Value, k: Dim, axis: int = -1, largest: bool = True, by_position: b
     return reshape(values, shape), reshape(positions, shape)
 
 
+@op(INTERNAL, schedule="arg_extreme")
+class ArgExtreme(Op):
+    """`arg_extreme` along the middle of three axes, which is removed."""
+
+    largest: bool
+    last: bool
+
+    def expand(self, x: Value) -> Value:
+        is_best = equal(x, reduce("max" if self.largest else "min", x, [1], keep_dims=True))
+        if x.dtype in FLOATS:
+            is_best = is_best | NotEqual()(x, x)
+        positions = where(is_best, cast(along_axis(arange(x.shape[1]), 1, 3), "int32"), -1 if self.last else 2**31 - 1)
+        return cast(reduce("max" if self.last else "min", positions, [1]), "int64")
+
+
 def arg_extreme(x: Value, axis: Dim, largest: bool = True, last: bool = False, keep_dims: bool = False) -> Value:
     """The i64 position of the first, or `last`, maximum or minimum along `axis`. A NaN counts as both."""
     axis = positive_axis(axis, x.rank)
@@ -244,16 +261,12 @@ def arg_extreme(x: Value, axis: Dim, largest: bool = True, last: bool = False, k
     size = rows.shape[1]
     require(dims.any_of(size > 0, dims.equal(rows.shape[0] * rows.shape[2], 0)), f"axis {axis} of {x} is empty")
     require(size < 2**31, f"axis {axis} of {x} is too long to search")
-    is_best = equal(rows, reduce("max" if largest else "min", rows, [1], keep_dims=True))
-    if x.dtype in FLOATS:
-        is_best = is_best | NotEqual()(rows, rows)
-    positions = cast(along_axis(arange(size), 1, 3), "int32")
-    found = reduce("max" if last else "min", where(is_best, positions, -1 if last else 2**31 - 1), [1])
+    found = ArgExtreme(largest, last)(rows)
     if keep_dims:
         shape = [dims.select(dims.equal(axis, i), 1, size) for i, size in enumerate(x.shape)]
     else:
         shape = [dims.select(axis > i, x.shape[i], x.shape[i + 1]) for i in range(x.rank - 1)]
-    return reshape(cast(found, "int64"), shape)
+    return reshape(found, shape)
 
 
 @op(since=1, name="TopK")

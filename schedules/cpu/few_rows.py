@@ -52,7 +52,9 @@ def _with_rows(product: Product, rows: Dim) -> Product | None:
 
     if rows == product.rows:
         return product
-    return None if rows == 0 else replace(product, axes=[Window(rows, 1)], sources=sources)
+    # Without groups, a right operand that is an input is not packed either.
+    groups = dims.select(rows > 0, product.groups, 0) if product.matrices else product.groups
+    return None if rows == 0 else replace(product, groups=groups, axes=[Window(rows, 1)], sources=sources)
 
 
 def rows_left_on_panels(product: Product, operands: Operands) -> Dim:

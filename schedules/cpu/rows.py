@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from opsetc.graph import Dim, dims
-from opsetc.relay_ops.kernel import Code, Expr, Tensor, lift, maths
+from opsetc.relay_ops.kernel import Code, Expr, Tensor, lift, maths, select
 from opsetc.relay_ops.kernel.expr import maximum_or_second
 from opsetc.relay_ops.kernel.fold import FoldKind, combine, identity
 from opsetc.relay_ops.kernel.summation import BlockedSum, pivot_of
@@ -18,10 +20,11 @@ LONG_ROW = 16  # vectors; from here on, four at a time hide the latency of an ad
 
 
 def reduce_row(code: Code, kind: FoldKind, length: Dim, lanes: int, term: Callable[[Int, int], Expr]) -> Expr:
-    """`term(start, lanes)` combined over a row of f32. A maximum may skip NaNs."""
+    """`term(start, lanes)` combined over a row of f32. A maximum may skip NaNs, and a term may be asked for twice."""
     merge = maximum_or_second if kind == "max" else partial(combine, kind)
     neutral = identity(kind, "float32")
     total, done = code.variable(neutral.broadcast(lanes)), lift(0)
+    whole = length
     if dims.certain(length >= LONG_ROW * lanes):
         wide = code.variable(neutral.broadcast(4 * lanes))
         blocks = BlockedSum(code, kind, [wide.cell], length // (4 * lanes), 4 * lanes)
@@ -33,6 +36,13 @@ def reduce_row(code: Code, kind: FoldKind, length: Dim, lanes: int, term: Callab
             total.set(merge(wide.shuffle(range(quarter * lanes, (quarter + 1) * lanes)), total))
         done, length = lift(length - length % (4 * lanes)), length % (4 * lanes)
     blocks = BlockedSum(code, kind, [total.cell], length // lanes, lanes)
+    rest = length % lanes
+    if not isinstance(rest, int):  # in place of a scalar loop, the last vector moves back
+        is_moved = dims.all_of(rest > 0, whole >= lanes)
+        with code.when(is_moved):
+            is_new = code.table(np.arange(lanes, dtype="int32")).vector(0, lanes) >= lift(lanes - rest, "int32")
+            total.set(merge(select(is_new, code.let(term(whole - lanes, lanes)), neutral), total))
+        length -= dims.select(is_moved, rest, 0)
     for start, count in vectors(code, length, lanes):
         total.set(merge(widened(code.let(term(code.index(done + start), count)), lanes, neutral), total))
         if count == lanes:
@@ -61,6 +71,27 @@ def softmax(site: Site) -> None:
         scale = exponentiate_row(code, x.view([rows, length]).at(row), powers, length, lanes)
         for start, count in vectors(code, length, lanes):
             site.store(row, start, powers.vector(start, count) * scale)
+
+
+def log_softmax(site: Site) -> None:
+    """As in the op's expansion, the maximum's own 1 stays out of the sum."""
+    code, lanes, x = site.code, site.cpu.lanes, site.tensor(site.anchor.inputs[0])
+    rows, length = dims.product(x.shape[:-1]), x.shape[-1]
+    for number in code.parallel(rows):
+        row = x.view([rows, length]).at(number)
+        largest = reduce_row(code, "max", length, lanes, row.vector)
+
+        def power(start: Int, count: int) -> Expr:
+            shifted = code.let(row.vector(start, count) - largest)  # noqa: B023  (called at once)
+            return select(shifted == 0, 0.0, maths.exp_of_negative(shifted))
+
+        def tie(start: Int, count: int) -> Expr:
+            return (row.vector(start, count) == largest).astype("float32")  # noqa: B023
+
+        others, ties = (reduce_row(code, "sum", length, lanes, term) for term in (power, tie))
+        logarithm = code.let(maths.log1p(others + (ties - 1.0)))
+        for start, count in vectors(code, length, lanes):
+            site.store(number, start, row.vector(start, count) - largest - logarithm)
 
 
 def standardize(site: Site) -> None:

@@ -11,7 +11,7 @@ from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.kernel import Code, Tensor, const
 from opsetc.relay_ops.kernel.summation import BlockedSum
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.cpu.loops import across_each, lanes_of, piece_length, smaller, vectors, widened
+from opsetc.schedules.cpu.loops import across_each, lanes_of, piece_length, vectors, widened
 from opsetc.schedules.cpu.register_tile import CACHE_LINE
 from opsetc.schedules.layer import Product, is_unit
 from opsetc.schedules.long_products import PIECE, may_be_long
@@ -34,14 +34,14 @@ def rows_left_in_place(product: Product) -> Dim:
         return rows
     a, b, lanes = left(product, 0), right(product, 0), product.site.cpu.lanes
     depth = a.shape[1]
-    if typical(depth) < SHORTEST_DEPTH:
+    if dims.certain(depth < SHORTEST_DEPTH):
         return rows
     has_few_columns = isinstance(columns, int) and columns <= MOST_COLUMNS and typical(rows) > columns
     if has_few_columns and is_unit(a.strides[1]) and typical(depth) >= 4 * lanes:
         _few_columns(product)
         return 0
     is_f32_constant = product.arrange and a.dtype == "float32"  # packed already, when it is compiled
-    if is_f32_constant or typical(depth) * typical(columns) < SMALLEST_OPERAND:
+    if is_f32_constant:
         return rows
     if is_unit(b.strides[1]):
         write, most = _stream_rows, MOST_STREAMED_ROWS
@@ -49,9 +49,11 @@ def rows_left_in_place(product: Product) -> Dim:
         write, most = _few_rows, MOST_DOTTED_ROWS if typical(depth) >= 8 * lanes else MOST_COLUMNS
     else:
         return rows
-    is_few = rows <= (most if isinstance(rows, int) else MOST_DYNAMIC_ROWS)
-    if is_few != 0:
-        write(product, dims.select(is_few, product.groups, 0))
+    is_large = dims.all_of(depth >= SHORTEST_DEPTH, depth * columns >= SMALLEST_OPERAND)
+    is_few = dims.all_of(is_large, rows <= (most if isinstance(rows, int) else MOST_DYNAMIC_ROWS))
+    if is_few == 0:
+        return rows
+    write(product, dims.select(is_few, product.groups, 0))
     return dims.select(is_few, 0, rows)
 
 
@@ -79,7 +81,7 @@ def _stream_rows(product: Product, groups: Dim) -> None:
     lanes, height = lanes_of(product.site.cpu, dtype), rows if isinstance(rows, int) else MOST_DYNAMIC_ROWS
     chunk = SUMS_BYTES // item_size(dtype) >> (height - 1).bit_length()
     pieces = dims.ceildiv(depth, PIECE)
-    while chunk > NARROWEST_CHUNK and typical(product.groups * pieces * dims.ceildiv(columns, chunk)) < FEWEST_TASKS:
+    while chunk > NARROWEST_CHUNK and dims.certain(groups * pieces * dims.ceildiv(columns, chunk) < FEWEST_TASKS):
         chunk //= 2
     chunk = min(columns, chunk) if isinstance(columns, int) else chunk
     chunks = dims.ceildiv(columns, chunk)
@@ -91,13 +93,13 @@ def _stream_rows(product: Product, groups: Dim) -> None:
         a, b, length = left(product, group), right(product, group), piece_length(code, depth, piece, PIECE)
         for row, column in code.grid(rows, used):
             sums[row, column] = 0
-        for block in code.loop((length + (STEPS - 1)) // STEPS):
-            first = code.index(piece * PIECE + block * STEPS)
-            steps = STEPS if depth % STEPS == 0 else code.index(smaller(depth - first, STEPS))
+        for block, steps in vectors(code, length, STEPS):
+            first = code.index(piece * PIECE + block)
             for start, count in _wide_then_narrow(code, used, width, lanes):
                 for row, taken in _row_blocks(code, rows, together):
                     totals = [code.variable(sums.vector([row + i, start], count)) for i in range(taken)]
-                    for step in code.loop(first, first + steps):
+                    for n in code.loop(steps):
+                        step = code.index(first + n)
                         place = code.index(b.offset([step, part * chunk + start]))
                         elements = code.let(b.load(place, count))
                         for line in range(0, count, CACHE_LINE // item_size(dtype)):

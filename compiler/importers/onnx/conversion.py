@@ -11,7 +11,7 @@ from opsetc.relay_ops.core.arithmetic import Abs, IsNaN, at_least, at_most, clip
 from opsetc.relay_ops.core.conversion import Convert, Reinterpret, cast, narrowed, widened
 from opsetc.relay_ops.core.movement import along_axis, arange, take
 from opsetc.relay_ops.core.quantization import Dequantize, DequantizeBlocks, Quantize, saturate
-from opsetc.relay_ops.core.reductions import reduce
+from opsetc.relay_ops.core.reductions import Extremes
 from opsetc.relay_ops.core.shapes import reshape
 from opsetc.relay_ops.declaration import positive_axis, same_type
 from opsetc.relay_ops.kernel.minifloats import POWERS_OF_TWO
@@ -111,7 +111,8 @@ def dequantize_linear(node: OnnxNode, x: Value, scale: Value, zero_point: Value 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize_linear(node: OnnxNode, x: Value) -> list[Value]:
-    low, high = at_most(reduce("min", x, range(x.rank)), 0), at_least(reduce("max", x, range(x.rank)), 0)
+    least, largest = Extremes().apply(x)
+    low, high = at_most(least, 0), at_least(largest, 0)
     scale = where(equal(low, high), 1, (high - low) / 255)
     zero_point = Quantize()(-low, scale, constant(0, "uint8"))
     return [Quantize()(x, scale, zero_point), scale, zero_point]

@@ -17,9 +17,12 @@ from opsetc.relay_ops.core.reductions import reduce
 from opsetc.relay_ops.core.resampling import LINEAR, Filter, cubic, from_floats, table_type, to_floats
 from opsetc.relay_ops.core.shapes import reshape, unsqueeze
 from opsetc.relay_ops.core.windows import output_sizes, tap_table
-from opsetc.relay_ops.declaration import Op, op, require_rank, require_shape, require_type, same_type
+from opsetc.relay_ops.declaration import INTERNAL, Op, op, require_rank, require_shape, require_type, same_type
 from opsetc.relay_ops.opset.convolution.dense import Sliding
 from opsetc.relay_ops.opset.movement.padding import reflected
+
+CUBIC_COEFFICIENT = -0.75
+FEWEST_CHANNELS_LAST = 8  # from here on, a vector of channels for each tap pays for the transposes
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,37 @@ class GridSample(Op):
         rank, samples = x.rank - 2, grid.shape[1:-1]
         require_shape(grid, [x.shape[0], *samples, rank], "the grid")
         points = reshape(cast(grid, table_type(grid)), [x.shape[0], dims.product(samples), rank])
-        taps = _flattened([self._taps(item(points, 2, rank - 1 - i), size) for i, size in enumerate(x.shape[2:])])
-        image = reshape(x, [*x.shape[:2], taps.size])
+        sample = SampleGrid(self.align_corners, self.mode, self.padding_mode)
         if self.mode == "nearest":
-            return reshape(take(image, taps.indices, 2, 1), [*x.shape[:2], *samples])
-        terms = take(to_floats(image), taps.indices, 2, 1)
-        total = reduce("sum", terms * unsqueeze(cast(taps.weights, terms.dtype), 1), [2])
-        return reshape(from_floats(total, x.dtype), [*x.shape[:2], *samples])
+            taps = sample.taps(points, x.shape[2:])
+            return reshape(take(reshape(x, [*x.shape[:2], taps.size]), taps.indices, 2, 1), [*x.shape[:2], *samples])
+        if dims.certain(x.shape[1] < FEWEST_CHANNELS_LAST):
+            total = reshape(sample(unsqueeze(to_floats(x), x.rank), points), [*x.shape[:2], *samples])
+        else:
+            pixels = sample(unsqueeze(move_axis(to_floats(x), 1, -1), 1), points)
+            total = move_axis(reshape(pixels, [x.shape[0], *samples, x.shape[1]]), -1, 1)
+        return from_floats(total, x.dtype)
+
+
+@op(INTERNAL, schedule="grid_sample")
+class SampleGrid(Op):
+    """[batch, planes, *spatial, channels] at points [batch, samples, axes] gives [batch, planes, samples, channels]."""
+
+    align_corners: bool
+    mode: Literal["bilinear", "bicubic", "nearest"]
+    padding_mode: Literal["zeros", "border", "reflection"]
+
+    @property
+    def filter(self) -> Filter:
+        return LINEAR if self.mode == "bilinear" else cubic(CUBIC_COEFFICIENT)
+
+    def expand(self, image: Value, points: Value) -> Value:
+        taps = self.taps(points, image.shape[2:-1])
+        terms = take(reshape(image, [*image.shape[:2], taps.size, image.shape[-1]]), taps.indices, 2, 1)
+        return reduce("sum", terms * unsqueeze(unsqueeze(cast(taps.weights, terms.dtype), 1), 4), [2])
+
+    def taps(self, points: Value, sizes: Sequence[Dim]) -> Taps:
+        return _flattened([self._taps(item(points, 2, len(sizes) - 1 - i), size) for i, size in enumerate(sizes)])
 
     def _taps(self, coordinates: Value, size: Dim) -> Taps:
         positions = (coordinates + 1) * (size - 1) / 2 if self.align_corners else ((coordinates + 1) * size - 1) / 2
@@ -90,7 +117,7 @@ class GridSample(Op):
             positions = unsqueeze(positions, 1)
             taps = Taps(size, cast(Round("half_to_even")(positions), "int64"), positions)  # the weights go unused
         else:
-            taps = Taps.around(positions, size, LINEAR if self.mode == "bilinear" else cubic(-0.75))
+            taps = Taps.around(positions, size, self.filter)
         if self.padding_mode == "border":
             return replace(taps, indices=clip(taps.indices, 0, size - 1))
         if self.padding_mode == "reflection":

@@ -7,15 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import opsetc
 from opsetc.graph import constant
-from opsetc.relay_ops.activations import Relu
+from opsetc.relay_ops.activations import Relu, Sigmoid
 from opsetc.relay_ops.core.attention import Attention
+from opsetc.relay_ops.core.movement import transpose
 from opsetc.relay_ops.core.pooling import pool
+from opsetc.relay_ops.core.reductions import Extremes, reduce
+from opsetc.relay_ops.core.softmax import LogSoftmax, Softmax
+from opsetc.relay_ops.core.transcendental import Exp, Expm1, Tanh
 from opsetc.relay_ops.core.windows import Window, channels_first, channels_last
+from opsetc.relay_ops.opset.image.warping import GridSample
 from opsetc.relay_ops.opset.matrix.matmul import MatMul
 from opsetc.relay_ops.opset.movement.padding import Pad
-from support import CPU_TARGETS, check, noise
-from support.layers import windows
+from opsetc.relay_ops.opset.movement.scattering import ScatterNDUpdate
+from opsetc.relay_ops.opset.sort import TopK, arg_extreme, top_k
+from support import CPU_TARGETS, assert_close, check, model_of, noise
+from support.layers import layer, windows
 
 targets = st.sampled_from([*CPU_TARGETS, *["aarch64"] * bool(shutil.which("qemu-aarch64"))])
 
@@ -98,3 +106,128 @@ def test_padding_from_inside_is_one_kernel(mode, pads):
     x = noise(2, 9, 5)
     module = check(lambda x: Pad(mode)(x, *map(list, zip(*pads))), x, want=np.pad(x, pads, mode))
     assert len(module.description["kernels"]) == 1
+
+
+def rough(*shape, dtype, spread):
+    """With a small `spread`, most elements tie. Floats also hold zeros of both signs, infinities and NaN."""
+    rng = np.random.default_rng([spread, *shape])
+    x = rng.integers(-spread, spread + 1, shape).astype(dtype)
+    if x.dtype.kind == "f":
+        x.flat[rng.integers(0, x.size, 12)] = [np.nan, -0.0, np.inf, -np.inf] * 3
+    return x
+
+
+keys = st.sampled_from(["float32", "float32", "float64", "int64", "uint8"])
+spreads = st.sampled_from([2, 10**6])
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([(37, 21, 1), (9, 128, 1), (2, 5, 83), (1, 300, 3)]), keys, spreads, st.booleans(), targets)
+def test_the_best_of_each_list(shape, dtype, spread, is_dynamic, target):
+    x, length = rough(*shape, dtype=dtype, spread=spread), shape[1]
+
+    def build(x):
+        turned = transpose(transpose(x, [0, 2, 1]) + 0, [0, 2, 1])
+        return [
+            arg_extreme(x, 1),
+            arg_extreme(x, 1, largest=False, last=True),
+            top_k(x, 1, 1)[1],
+            arg_extreme(turned, 1),
+        ]
+
+    want = [x.argmax(1), length - 1 - x[:, ::-1].argmin(1), x.argmax(1)[:, None], x.argmax(1)]
+    shapes = {0: ["n", length, "m" if shape[2] > 1 else 1]} if is_dynamic else None
+    check(build, x, want=want, shapes=shapes, target=target)
+
+
+@given(
+    st.sampled_from([(2, 17), (5, 1003), (20, 20), (60, 2000), (300, 9000)]),
+    st.sampled_from([1, 1, 3]),
+    keys,
+    spreads,
+    st.booleans(),
+    st.booleans(),
+    targets,
+)
+def test_top_k_by_ranking(sizes, columns, dtype, spread, largest, is_dynamic, target):
+    k, length = sizes
+    x = rough(4, length, columns, dtype=dtype, spread=spread)
+    x[0] = np.sort(x[0], 0)
+    op = TopK(1, "max" if largest else "min", index_element_type="int64")
+    check(lambda x: op.apply(x, constant(k)), x, shapes={0: ["n", "m", columns]} if is_dynamic else None, target=target)
+
+
+@given(
+    st.sampled_from([(1, 9, 14), (3, 1, 2), (19, 7, 5), (2, 30), (2, 3, 4, 5)]),
+    st.sampled_from(["bilinear", "bicubic"]),
+    st.sampled_from(["zeros", "border", "reflection"]),
+    st.booleans(),
+    st.booleans(),
+    targets,
+)
+def test_grid_samples(shape, mode, padding, align_corners, is_dynamic, target):
+    rank = len(shape) - 1
+    x, grid = noise(2, *shape), noise(2, 141, *[1] * (rank - 1), rank)
+    x.flat[0], grid.flat[:4] = np.inf, (np.nan, 3e9, -np.inf, -1e30)
+    shapes = {0: ["n", shape[0], *"abc"[:rank]], 1: ["n", "m", *grid.shape[2:]]} if is_dynamic else None
+    check(GridSample(align_corners, mode, padding).sample, x, grid, shapes=shapes, target=target)
+
+
+@settings(max_examples=15)
+@given(
+    st.sampled_from([((300, 77), 1), ((3, 21), 1), ((7, 3), 1), ((2, 70_001), 1), ((50_003, 3), 0), ((3, 5, 70), 2)]),
+    st.sampled_from(["float32", "int32", "bool"]),
+    st.booleans(),
+    targets,
+)
+def test_reductions_with_ragged_ends(case, dtype, is_dynamic, target):
+    (shape, axis), kinds = case, ["max", "min"] + ["sum"] * (dtype != "bool")
+    x = noise(*shape, dtype=dtype)
+    x.flat[-1] = np.nan if dtype == "float32" else 1
+    want = [getattr(x, kind)(axis).astype(dtype) for kind in kinds]
+    shapes = {0: list("abc"[: x.ndim])} if is_dynamic else None
+    check(lambda x: [reduce(kind, x, [axis]) for kind in kinds], x, want=want, shapes=shapes, target=target)
+
+
+def test_rows_and_extremes_of_every_dynamic_length():
+    def build(x):
+        return [LogSoftmax(1)(x), Softmax(1)(x), reduce("sum", x, [1]), *Extremes().apply(x)]
+
+    model = model_of(build, noise(3, 9), shapes={0: ["n", "m"]})
+    module = opsetc.compile(model)
+    for length in [0, 1, 7, 16, 21, 63, 64, 65, 300, 6001]:
+        x = noise(3, length) * 9
+        x[0, length // 2 :], x[1, -1:] = 40, np.nan if length % 2 else -np.inf
+        assert_close(module.run([x]), opsetc.interpret(model, [x]))
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("pads", [(0, 0), (2, 1), (-1, 3)])
+def test_a_convolution_with_few_outputs_is_pointwise(pads, is_dynamic):
+    axes = [Window(9, 3, 1, 2, *pads), Window(11, 2, 1, 1, *pads)]
+    build, arrays, shapes = layer(axes, 70, 1, batch=2, is_dynamic=is_dynamic)
+    arrays[0][0, 4, 4, 0] = np.nan
+    kernels = check(build, *arrays, shapes=shapes).description["kernels"]
+    assert any("c70>6" in kernel.get("workload", "") for kernel in kernels)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(90, 70, 1), (90, 70, 5), (9, 3, 200)])
+def test_transposed_and_shallow_left_operands(rows, depth, columns):
+    a, b = noise(2, depth, rows), noise(depth, columns)
+    check(MatMul(transpose_a=True), a, b, want=a.swapaxes(1, 2) @ b)
+
+
+def test_exponentials_in_f64():
+    ends = [0, 1e-300, 19, 21, 709.7, 709.9, 745.1, 746, 1e300, np.inf, np.nan]
+    x = np.concatenate([noise(3000, dtype="float64") * scale for scale in (1e-8, 1, 200)] + [ends, np.negative(ends)])
+    got = opsetc.compile(model_of(lambda x: [Exp()(x), Tanh()(x), Expm1()(x), Sigmoid()(x)], x)).run([x])
+    with np.errstate(over="ignore"):
+        for ours, want in zip(got.values(), [np.exp(x), np.tanh(x), np.expm1(x), 1 / (1 + np.exp(-x))]):
+            np.testing.assert_allclose(ours, want, rtol=1e-15, atol=1e-323)
+
+
+@pytest.mark.parametrize("columns", [1, 40, 150])
+def test_dense_scatters_add_in_f64(columns):
+    x, rows, updates = noise(7, columns), noise(300, 1, dtype="int32") % 7 - 3, noise(300, columns)
+    np.add.at(want := x.astype("float64"), rows[:, 0], updates)
+    check(ScatterNDUpdate("sum"), x, rows, updates, want=want.astype("float32"))

@@ -172,7 +172,7 @@ class Direct(ProductAlgorithm):
         line = product.layer.sizes[-1] if kernel.is_linear else product.rows
         per_line = dims.ceildiv(line, self.rows)
         count = dims.product([product.rows // line if line != product.rows else 1, per_line])
-        if (rows_left := rows_left_on_panels(product, kernel.operands)) != product.rows:
+        if (rows_left := rows_left_on_panels(kernel)) != product.rows:
             count = dims.ceildiv(rows_left, self.rows)
         share = dims.ceildiv(kernel.panel_count, self.splits)
 

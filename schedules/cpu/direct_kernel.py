@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, TypeAlias, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from opsetc.schedules.cpu.direct import Direct
 
 CHEAP_EPILOGUE = 12  # up to this cost it is unrolled over the register tile; a dearer one loops over the tile's rows
+BYTES_AHEAD = 16384  # how far a stream's prefetch leads: several pages, whose ends stop the processor's own
 
 RowsOf: TypeAlias = Callable[[Int], Callable[[Int], Int]]  # (tile)(row of the tile): the row of the product
 
@@ -60,6 +63,14 @@ class DirectKernel:
         if operands.convert:
             shape = [choice.tiles, self.chunks, choice.rows, operands.runs[0]]
             self.converted = self.code.scratch(shape, operands.micro_kernel.left)
+
+        self._streams = False
+
+    def for_single_rows(self) -> Self:
+        """On the same weights, which then stream from memory."""
+        single = copy.copy(self)
+        single.choice, single._streams = replace(self.choice, rows=1, tiles=1), True
+        return single
 
     def block(self, group: Int, tiles: Int, rows_of: RowsOf, first: Int, end: Int) -> None:
         """Take `tiles` tiles through the panels from `first` up to `end`."""
@@ -255,10 +266,18 @@ class DirectKernel:
             done = ((chunk * self.choice.tiles + tile) * weights.shape[0] + first) * share
             upcoming = packed.words.at(group, (panel + 1) * self.choice.vectors).view([0], None, done)
             result.append(prefetcher(code, upcoming, share))
+        elif self._streams:
+            # A paired tile reads all parts of a chunk at once.
+            ahead = max(
+                BYTES_AHEAD // item_size(weights.dtype), int(weights.size) * self.operands.micro_kernel.is_paired
+            )
+            upcoming = weights.view([0], None, ahead + first * weights.shape[1])
+            result.append(prefetcher(code, upcoming, weights.shape[1]))
         elif layer.weight_type and self.choice.tiles > 1 and 4 * layer.depth * layer.columns > self.cpu.l1_bytes:
             # Between them, the tiles of a block fetch the weights that come next, which follow these in memory.
             upcoming = weights.view([0], None, weights.size + (tile * weights.shape[0] + first) * self._share)
-            result.append(prefetcher(code, upcoming, self._share, usually=int(weights.shape[1]) // 3))
+            usually = 0 if self.operands.micro_kernel.is_paired else int(weights.shape[1]) // 3
+            result.append(prefetcher(code, upcoming, self._share, usually))
         is_matrix = len(layer.axes) == layer.taps == self.chunks == layer.axes[0].stride == 1 and not layer.is_strided
         is_large = layer.input_bytes > self.cpu.l2_bytes and left.storage.kind != "scratch"
         if is_matrix and is_large and layer.columns <= 4 * self.width:

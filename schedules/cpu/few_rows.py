@@ -10,16 +10,17 @@ from opsetc.graph import Dim, dims
 from opsetc.relay_ops.core.windows import Window
 from opsetc.relay_ops.kernel import Tensor
 from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.schedules.cpu.direct_kernel import DirectKernel
 from opsetc.schedules.cpu.loops import piece_length
-from opsetc.schedules.cpu.operands import Operands, packed_weights
-from opsetc.schedules.cpu.register_tile import CACHE_LINE, RegisterTile, micro_kernel_for, panels, prefetcher
+from opsetc.schedules.cpu.operands import packed_weights
+from opsetc.schedules.cpu.register_tile import CACHE_LINE, RegisterTile, micro_kernel_for, panels
 from opsetc.schedules.cpu.thin_matmul import rows_left_in_place
-from opsetc.schedules.layer import Product
+from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.long_products import PIECE
 
 MOST_ROWS = 3  # from here on it pays to take a whole register tile through a panel in cache
 VECTORS = 4  # enough sums to hide the latency of a multiply-add
-FLOATS_AHEAD = 4096  # how far a prefetch leads: several pages, whose ends stop the processor's own
+USUAL_BATCH = 64  # when it is not a few
 
 AddTerms: TypeAlias = Callable[[RegisterTile, Tensor, Int, Int, Int], None]  # (tile, row, panel, first channel, count)
 
@@ -57,22 +58,29 @@ def _with_rows(product: Product, rows: Dim) -> Product | None:
     return None if rows == 0 else replace(product, groups=groups, axes=[Window(rows, 1)], sources=sources)
 
 
-def rows_left_on_panels(product: Product, operands: Operands) -> Dim:
-    """The same for large weights in f32 panels, whose tile was chosen for many rows. Gives how many it leaves."""
-    layer, code, width = product.layer, product.site.code, int(operands.weights.shape[-1])
-    is_plain = layer.has_float_weights and not (
-        layer.weight_format or operands.is_scaled or operands.micro_kernel.is_paired
-    )
-    is_large = 4 * layer.depth * layer.columns > product.site.cpu.l2_bytes // 4
-    if not (layer.is_dynamic and is_plain and is_large and _may_have_few_rows(product)):
+def planned_for_many_rows(product: Product, layer: Layer) -> Layer:
+    """A batch is usually 1, but few rows have a kernel of their own. The other one serves only larger batches."""
+    if not (_may_have_few_panel_rows(product) and layer.rows <= MOST_ROWS):
+        return layer
+    return replace(layer, axes=(Window(USUAL_BATCH, 1),))
+
+
+def rows_left_on_panels(kernel: DirectKernel) -> Dim:
+    """The same for weights in panels, whose tile was chosen for many rows. Gives how many it leaves."""
+    product, code, layer = kernel.product, kernel.code, kernel.product.layer
+    is_large = 4 * layer.depth * layer.columns > kernel.cpu.l2_bytes // 4
+    if layer.weight_format or not (_may_have_few_panel_rows(product) and (is_large or layer.rows <= MOST_ROWS)):
         return product.rows
+    single = kernel.for_single_rows()
+    for panel in code.parallel(dims.select(product.rows <= MOST_ROWS, kernel.panel_count, 0)):
+        for row in code.loop(product.rows):
+            single.block(0, 1, lambda tile: lambda i: row, panel, panel + 1)  # noqa: B023  (called at once)
+    return dims.select(product.rows > MOST_ROWS, product.rows, 0)
 
-    def add_terms(tile: RegisterTile, row: Tensor, panel: Int, first: Int, count: Int) -> None:
-        right = operands.weights.at(0, panel).view([0, width], None, first * width)
-        ahead = prefetcher(code, right.view([0], None, FLOATS_AHEAD), width)
-        tile.accumulate([row.view([0], row.strides, first * row.strides[0])], right, count, [ahead])
 
-    return _multiply(product, width, add_terms)
+def _may_have_few_panel_rows(product: Product) -> bool:
+    is_dynamic = not dims.is_static(product.rows) and not dims.certain(product.rows <= MOST_ROWS)
+    return is_dynamic and product.layer.has_constant_weights and _may_have_few_rows(product)
 
 
 def _may_have_few_rows(product: Product) -> bool:

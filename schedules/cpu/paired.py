@@ -65,6 +65,7 @@ class Paired(Direct):
         copying = costs.pair_row + layer.depth / run * (
             costs.pair_run + costs.pair_vector * -(-run // options.cpu.lanes)
         )
+        copying += (self.splits > 1) * 4 * layer.depth / costs.l3_bandwidth  # another core has written the rows
         return self.rows * (self.splits * copying + costs.pair_result * all_vectors)
 
     def operands(self, product: Product, width: int, stays_in_cache: bool) -> Operands:

@@ -11,7 +11,7 @@ from opsetc.relay_ops.core.windows import Window
 from opsetc.schedules.choices import choose
 from opsetc.schedules.cpu.block_scaling import suits_16_bits
 from opsetc.schedules.cpu.direct import Direct, Matrices, NarrowSums, Overlapped, PairedScaled, Scaled, has_small_pairs
-from opsetc.schedules.cpu.few_rows import without_few_rows
+from opsetc.schedules.cpu.few_rows import planned_for_many_rows, without_few_rows
 from opsetc.schedules.cpu.paired import Paired, may_be_paired
 from opsetc.schedules.cpu.paired_scales import scales_of
 from opsetc.schedules.cpu.sparse import Sparse
@@ -56,7 +56,7 @@ def _write(whole: Product) -> None:
     if not (product := without_few_rows(whole)):
         site.summary = Summary("few rows", layer.flops)
         return
-    choose(site, layer_with_options(whole), ALGORITHMS).write(product)
+    choose(site, planned_for_many_rows(whole, layer_with_options(whole)), ALGORITHMS).write(product)
 
 
 def layer_with_options(product: Product) -> Layer:

@@ -275,12 +275,15 @@ def prefetcher(code: Code, upcoming: Tensor, elements_a_step: Int, usually: int 
     """For `accumulate`: brings `upcoming` into the L2 cache, a little in each step.
 
     If the elements of a step are known only at run time, every line is fetched as long as they are at most `usually`.
+    Without that, a loop fetches them all, which only a long step can afford.
     """
     most = elements_a_step if isinstance(elements_a_step, int) else usually
+    per_line = CACHE_LINE // item_size(upcoming.dtype)
 
     def fetch(step: Int, steps: int) -> None:
-        for line in range(0, most * steps, CACHE_LINE // item_size(upcoming.dtype)):
-            code.prefetch(upcoming, step * elements_a_step + line)
+        lines = (elements_a_step * steps + (per_line - 1)) // per_line
+        for line in range(-(-most * steps // per_line)) if most else code.loop(lines):
+            code.prefetch(upcoming, step * elements_a_step + line * per_line)
 
     return fetch
 

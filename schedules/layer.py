@@ -68,9 +68,8 @@ class Layer:
         parts += [f"p{joined('before')},{joined('after')}"] * self.is_padded
         if not self.has_float_weights:
             parts.append(f"w-{short_name(self.weight_type) if self.weight_type else 'input'}")
-        return " ".join(
-            parts + ["open"] * self.is_dynamic + ["strided"] * self.is_strided + ["relu"] * self.is_rectified
-        )
+        parts += ["open"] * self.is_dynamic + ["strided"] * self.is_strided
+        return " ".join(parts + ["relu"] * (self.is_rectified and self.taps == 1))
 
     @classmethod
     def from_key(cls, key: str, weight_bits: int = 0) -> Layer:
@@ -222,7 +221,7 @@ class Product:
             return replace(layer, has_short_sums=is_short)
         format = self.site.ask(partial(format_of, channel_axis=self.channel_axis), weights)
         # Zeros can be skipped only beside finite weights, since 0 * infinity is not 0. Those with a format are.
-        is_rectified = is_pointwise and _is_rectified(x) and (bool(format) or self.ask(_is_finite))
+        is_rectified = _is_rectified(x) and (bool(format) or self.ask(_is_finite))
         stays_in_codes = isinstance(format, Codes) and not self.site.options.gpu
         may_be_inexact = not is_pointwise or (self.site.options.precision == "fast" and not stays_in_codes)
         is_whole = may_be_inexact and self.ask(has_whole_output)

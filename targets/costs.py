@@ -66,6 +66,7 @@ class CpuCosts:
     winograd_tile: float = 12
     winograd_l2_reads: float = 1.5  # over the time at full bandwidth, when each register tile reads its weights from L2
     input_point: float = 4.5
+    thin_input: float = 2.5  # such vectors more, for an input that fills under half of one
     output_point: float = 3
     weight_point: float = 3.6  # if weights are transformed in cache
     chunk_vector: float = 1  # and then, to take up a vector of sums again
@@ -75,6 +76,7 @@ class CpuCosts:
     # Skipping zeros
     density: float = 0.55  # trained networks leave 20 to 60% of their activations above zero
     density_fall: float = 0.2  # halvings of that, each time that a layer's weights double
+    window_density: float = 0.75  # before larger kernels it varies from 0.15 to this, so only tuning can count on less
     sparse_step: float = 0.8
     list_element: float = 0.8
     misprediction: float = 16  # at the end of each list

@@ -144,7 +144,7 @@ class Winograd(ProductAlgorithm):
         inputs = (
             count
             * parts
-            * sum(-(-n * size // (4 * cpu.lanes)) for n in layer.channels)
+            * sum(-(-n * size // (4 * cpu.lanes)) + costs.thin_input * (n < cpu.lanes // 2) for n in layer.channels)
             * (costs.input_point * points + costs.transform)
             * (1 + costs.stride_phase * (y.phases * x.phases - 1))
         )

@@ -86,9 +86,9 @@ def test_direct(axes, sizes, is_dynamic, target):
 
 @pytest.mark.skipif(HOST.lanes < 8, reason="skipping zeros needs AVX2")
 @pytest.mark.parametrize("target", ["host", "x86-64-v3"])
-def test_zero_skipping(target):
-    axes = [Window(9, 1), Window(15, 1)]
-    weights = weights_for(axes, 96, 384)
+@pytest.mark.parametrize("axes", [[Window(9, 1), Window(15, 1)], [Window(9, 3, 2, 1, 1, 1), Window(15, 2, 1, 3, 2)]])
+def test_zero_skipping(axes, target):
+    weights = weights_for(axes, 96, 384).astype("float16" if target == "host" else "float32").astype("float32")
     model = model_of(lambda x: convolution(axes, weights)(Relu()(x)), noise(*input_shape(axes, weights)))
     (module,) = candidate_modules(model, "sparse", target)
     check_all_data(module, axes, weights, change=lambda x: np.maximum(x, 0))
@@ -188,6 +188,17 @@ def test_one_loud_term_does_not_swallow_the_others(depth, is_rectified):
     x[..., 0] = 2**24
     model = model_of(lambda x: convolution(axes, weights)(Relu()(x) if is_rectified else x), x)
     assert_local(opsetc.compile(model).run([x])["out0"], x, weights, axes)
+
+
+@pytest.mark.parametrize("precision", ["f32", "fast"])
+@pytest.mark.parametrize("depth", [40, 1700])
+def test_a_dynamic_batch_of_few_rows_or_many(depth, precision):
+    weights = weights_for([Window(1, 1)], depth, 100)
+    model = model_of(lambda x: MatMul()(x, weights[0, :, :, 0].T.copy()), noise(1, depth), shapes={0: ["n", depth]})
+    module = opsetc.compile(model, precision=precision)
+    for rows in (1, 3, 4, 70):
+        for name, x in rough_inputs((1, rows, depth)):
+            assert_local(module.run([x[0]])["out0"][None], x, weights, [Window(rows, 1)], precision, name)
 
 
 def test_a_long_filter_does_not_drift():

@@ -15,6 +15,7 @@ from opsetc.errors import Error
 from opsetc.targets import aarch64, x86
 from opsetc.targets.cpu import Cpu, llvm_features
 from opsetc.targets.cpu_quota import cpu_quotas
+from opsetc.targets.fitted_costs import with_fitted_costs
 
 __all__ = ["LEVELS", "X86_FEATURES", "Cpu", "resolve_target", "usable_cores"]
 
@@ -34,7 +35,7 @@ def resolve_target(target: "str | Cpu") -> Cpu:
     if isinstance(target, Cpu):
         return target
     if target in LEVELS:
-        return LEVELS[target]
+        return with_fitted_costs(LEVELS[target])
     if target == "host":
         import tvm
 
@@ -42,7 +43,7 @@ def resolve_target(target: "str | Cpu") -> Cpu:
         return described_cpu(platform.machine(), name, Path("/proc/cpuinfo").read_text())
     for machine, (_, with_features) in _ARCHITECTURES.items():
         if (features := llvm_features(f"{machine}-linux-gnu", target)) is not None:
-            return with_features(target, features)
+            return with_fitted_costs(with_features(target, features))
     named = ", ".join(["host", *LEVELS, "cuda", "opencl"])
     raise Error(f"unknown target {target!r}: use {named}, or a CPU name of LLVM's (znver5, cortex-a76)")
 
@@ -52,7 +53,7 @@ def described_cpu(machine: str, name: str, cpuinfo: str) -> Cpu:
     if machine not in _ARCHITECTURES:
         raise Error(f"this machine is {machine}, and opsetc generates code for x86-64 and AArch64 only")
     (features, with_features), flags = _ARCHITECTURES[machine], set(cpuinfo.split())
-    return with_features(name, {feature for feature, row in features.items() if row[0] in flags})
+    return with_fitted_costs(with_features(name, {x for x, row in features.items() if row[0] in flags}))
 
 
 def usable_cores() -> int:

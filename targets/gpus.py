@@ -5,6 +5,7 @@ from typing import Literal
 
 from opsetc.errors import Error
 from opsetc.targets.costs import FIXED
+from opsetc.targets.fitted_costs import with_fitted_costs
 
 
 @dataclass(frozen=True)
@@ -120,4 +121,4 @@ def find_gpu(target: str) -> Gpu | None:
     """The GPU of that name, or None if `target` does not try to name one."""
     if target.startswith(("cuda", "opencl", "sm_")) and target not in GPUS:
         raise Error(f"unknown target {target!r}: the GPU targets are {', '.join(GPUS)}")
-    return GPUS.get(target)
+    return with_fitted_costs(GPUS[target]) if target in GPUS else None

@@ -28,10 +28,10 @@ class Backend(ABC):
         """None for a composite op that must be expanded, and for a node that the driver handles itself."""
         return next((x for x in (*reversed(user_templates), *self.templates) if x.pattern.matches(node)), None)
 
-    def chain(self, stages: Sequence[Group]) -> Group | str | None:
+    def chain(self, stages: Sequence[Group], is_chosen: bool) -> Group | str | None:
         """One group for them all if that is faster, or why not. Each stage is the only reader of the one before.
 
-        None if they are not the kind of group that the backend chains.
+        If tuning has chosen it, it need only be possible. None if the backend does not chain such groups.
         """
         return None
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from opsetc.dtypes import BYTES
+from opsetc.dtypes import BYTES, short_name
 from opsetc.graph import Graph, Node, Shape, Value, dims
 from opsetc.passes.rewriting import Skip
 from opsetc.relay_ops.core.arithmetic import Subtract
@@ -24,6 +24,7 @@ from opsetc.schedules.strided_views import strided_view
 from opsetc.schedules.template import Template
 
 MOST_NODES = 48  # in one group; LLVM's time grows faster than the length of a kernel
+LINE_BUFFER, MEMORY = {"algorithm": "line_buffer"}, {"algorithm": "memory"}  # what records may say of a `link_key`
 _WIDENING = (Cast, Subtract, Dequantize)
 _IN_MEMORY = Skip("it is an output or a variable, or the driver reads it for a size or a check")
 _FULL = Skip(f"the kernel would have more than {MOST_NODES} nodes")
@@ -66,7 +67,8 @@ class Fusion:
         }
         for group in groups:
             _repeat_widenings(group, widenings)
-        self.groups = {group.nodes[-1]: group for group in self._chained(groups)}
+        self.runs = list(self._runs(groups))
+        self.groups = {group.nodes[-1]: group for run in self.runs for group in self._chained(run)}
 
     def why_stored(self, value: Value) -> list[str]:
         """Why a value that no kernel hands on inside itself goes through memory."""
@@ -229,22 +231,49 @@ class Fusion:
             return Skip("its reader broadcasts or gathers it, and so could compute an element many times")
         return group
 
-    def _chained(self, groups: list[Group]) -> Iterator[Group]:
-        """The groups, with those that the backend chains made one."""
+    def _runs(self, groups: list[Group]) -> Iterator[list[Group]]:
+        """The groups, in the longest sequences in which the backend could chain each to the next."""
         taken: set[Group] = set()
         for first in (group for group in groups if group not in taken):
-            stages, whole = [first], first
-            while stages[-1].outputs and (between := stages[-1].outputs[0]) not in self._in_memory:
+            run = [first]
+            while run[-1].outputs and (between := run[-1].outputs[0]) not in self._in_memory:
                 readers = self._readers[between]
                 following = self._group_of.get(readers[0]) if len(readers) == 1 else None
-                longer = self._backend.chain([*stages, following]) if following and following not in taken else None
-                if isinstance(longer, str):
-                    self._reasons[between].append(f"it gets no line buffer, since {longer}")
-                if not (following and isinstance(longer, Group)):
+                if not following or following in taken or not self._chain([run[-1], following], is_chosen=True):
                     break
-                stages, whole = [*stages, following], longer
-            taken.update(stages)
+                run.append(following)
+            taken.update(run)
+            yield run
+
+    def _chained(self, run: list[Group]) -> Iterator[Group]:
+        """Its groups, with those made one that tuning or the backend finds faster so."""
+        stages, whole = run[:1], run[0]
+        for group in run[1:]:
+            recorded = self._backend.options.choices.get(link_key(stages[-1], group))
+            if recorded == MEMORY:
+                self._reasons[stages[-1].outputs[0]].append("it gets no line buffer, since tuning chose so")
+            elif longer := self._chain([*stages, group], is_chosen=recorded == LINE_BUFFER):
+                stages, whole = [*stages, group], longer
+                continue
             yield whole
+            stages, whole = [group], group
+        yield whole
+
+    def _chain(self, stages: list[Group], is_chosen: bool) -> Group | None:
+        chain = self._backend.chain(stages, is_chosen)
+        if isinstance(chain, str):
+            self._reasons[stages[-2].outputs[0]].append(f"it gets no line buffer, since {chain}")
+        return chain if isinstance(chain, Group) else None
+
+
+def link_key(producer: Group, reader: Group) -> str:
+    """Names the tensor between two layers in tuning records, by what the layers read and give."""
+
+    def described(group: Group) -> str:
+        shapes = ("x".join(map(str, x.shape)) for x in (*group.anchor.inputs[:2], *group.outputs) if x.rank > 1)
+        return " ".join([group.anchor.op.name, *shapes])
+
+    return f"{short_name(producer.outputs[0].dtype)} {described(producer)} -> {described(reader)}"
 
 
 def _widens_bytes(group: Group) -> bool:

@@ -83,7 +83,8 @@ def export_tuning(
     model = read(model, shapes, example=example_or(example, model, inputs))
     path = records_path(records, model)
     known = read_records(path) if path.exists() else []
-    with _new_folder(folder), prepared(model, options, known, path, typical, inputs) as (bench, ledger):
+    with _new_folder(folder), prepared(model, options, typical, inputs) as subject:
+        bench, ledger = subject.for_settings(known, path)
         exporter = _Exporter(bench, ledger, folder / "data")
         with bar("exporting", progress) as draw:
             limit = exporter.fill(candidates, 1e6 * megabytes, deadline, draw)

@@ -14,6 +14,7 @@ from opsetc.tuning.report import LayerResult, TuningReport
 from opsetc.tuning.search import Search
 from opsetc.tuning.workloads import Workload
 
+SMALLEST_GAIN = 0.015  # a setting that wins by less may only have been lucky
 CLEAR_GAIN = 0.05  # a setting that wins by this much needs no second measurement
 FULL_ATTENTION = 0.02  # a workload with this share of the time is tried in every round; smaller ones in fewer
 

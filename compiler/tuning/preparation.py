@@ -5,16 +5,18 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opsetc.cost_fit import Refit
+from opsetc.dtypes import Array
 from opsetc.errors import Error, file_errors, located
 from opsetc.files import StrPath
 from opsetc.graph import Graph
 from opsetc.graph.model import Model
+from opsetc.lowering.fusion import LINE_BUFFER, MEMORY
 from opsetc.passes import optimise
-from opsetc.records import Conditions, Record
+from opsetc.records import Conditions, Record, chosen_settings
 from opsetc.relay_ops.core.state import Stateful, StateSizes
 from opsetc.runtime.signature import Feeds, in_order, sample_inputs
 from opsetc.schedules import Options, backend_for
@@ -40,21 +42,34 @@ def _repeatable(graph: Graph) -> Graph:
     return Graph(graph.parameters, graph.results, tuple(x for x in graph.sinks if not isinstance(x.op, Stateful)))
 
 
+@dataclass(frozen=True)
+class Subject:
+    graph: Graph  # optimised
+    options: Options
+    inputs: Sequence[Array]
+    folder: Path
+
+    def new_folder(self) -> Path:
+        """Each bench needs its own, since a device keeps the untuned library for as long as its path is the same."""
+        with file_errors(self.folder, "write temporary files"):
+            return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def for_settings(self, known: Sequence[Record], path: Path) -> tuple[Bench, Ledger]:
+        """For the search of each workload's settings, in the model as the `known` records fuse it."""
+        links = {key: x for key, x in chosen_settings(known, self.options).items() if x in (LINE_BUFFER, MEMORY)}
+        options = replace(self.options, choices=links)
+        workloads, witnesses = find_workloads(self.graph, replace(options, fit=Refit.of(known, self.options)))
+        ledger = Ledger(workloads, Conditions(options.target, options.threads, options.precision), path)
+        ledger.recall(known)
+        return Bench(self.graph, witnesses, options, self.inputs, self.new_folder()), ledger
+
+
 @contextmanager
 def prepared(
-    model: Model,
-    options: Options,
-    known: Sequence[Record],
-    records: Path,
-    typical: Mapping[str, Sequence[int]] | None,
-    inputs: Feeds | None,
-) -> Iterator[tuple[Bench, Ledger]]:
+    model: Model, options: Options, typical: Mapping[str, Sequence[int]] | None, inputs: Feeds | None
+) -> Iterator[Subject]:
     with file_errors("the temporary folder", "write"):
         temporary = tempfile.TemporaryDirectory(prefix="opsetc-", ignore_cleanup_errors=True)
     with temporary as folder, located(model.path):
         arrays = in_order(model.inputs, sample_inputs(model.inputs, typical) if inputs is None else inputs)
-        graph = optimise(_repeatable(model.graph), backend_for(options))
-        workloads, witnesses = find_workloads(graph, replace(options, fit=Refit.of(known, options)))
-        ledger = Ledger(workloads, Conditions(options.target, options.threads, options.precision), records)
-        ledger.recall(known)
-        yield Bench(graph, witnesses, options, arrays, Path(folder)), ledger
+        yield Subject(optimise(_repeatable(model.graph), backend_for(options)), options, arrays, Path(folder))

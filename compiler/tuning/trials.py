@@ -9,10 +9,11 @@ from __future__ import annotations
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from opsetc.dtypes import FLOATS, Array
 from opsetc.errors import Error, file_errors
 from opsetc.graph import Graph, Node, Value, parameter
 from opsetc.graph.model import Model
+from opsetc.graph.tracing import named
 from opsetc.lowering.build import Build, runtime_object
 from opsetc.relay_ops.core.control_flow import branch
 from opsetc.relay_ops.core.conversion import cast
@@ -28,8 +30,9 @@ from opsetc.runtime.runner import feed_request
 from opsetc.schedules import Options
 from opsetc.schedules.site import Setting
 from opsetc.targets import usable_cores
+from opsetc.tuning.devices import Devices, Job
 from opsetc.tuning.isolation import Failure, run_isolated
-from opsetc.tuning.measurement import PREFIX, Kernels, Method
+from opsetc.tuning.measurement import PREFIX, Kernels, Measurement, Method
 
 # Of a layer's largest output. Other layers' settings change its input a little, so this is wider than the contract.
 TOLERANCE = {"f32": 1e-3, "fast": 1e-2}
@@ -47,15 +50,25 @@ class Bench:
     """A copy of the model with one more input: a flag that makes it hand out a result of each workload as well."""
 
     def __init__(
-        self, graph: Graph, witnesses: Mapping[str, Value], options: Options, inputs: Sequence[Array], folder: Path
+        self,
+        graph: Graph,
+        witnesses: Mapping[str, Value],
+        options: Options,
+        inputs: Sequence[Array],
+        folder: Path,
+        names: Mapping[Node, str] | None = None,
+        label: Callable[[Mapping[str, Any]], str | None] = lambda kernel: kernel.get("workload"),
     ) -> None:
+        """`label` says what a kernel's time counts for. It may go by the new `names` that some nodes are given."""
+        self._label = label
         self.options, self.folder, self.builders = options, folder, min(usable_cores(), MOST_BUILDERS)
         watched = {value: key for key, value in reversed(list(witnesses.items()))}
         copies: dict[str, Value] = {}
         flag = parameter([], "bool", "".join(x.name for x in graph.parameters) + " flag")
 
         def visit(node: Node, *inputs: Value) -> Sequence[Value]:
-            outputs = node.op.apply(*inputs)
+            with named((names or {}).get(node, node.name), node.op.name):
+                outputs = node.op.apply(*inputs)
             for old, new in zip(node.outputs, outputs):
                 if old in watched:
                     copies[watched[old]] = _copy_if(flag, new)
@@ -86,15 +99,35 @@ class Bench:
         self._largest = max([self._largest, *built])
         needed = self.builders * (4 * self._largest + LINKER_BYTES)
         if len(built) < len(results) and shutil.disk_usage(self.folder).free < needed:  # no candidate's fault
-            raise Error(f"{self.folder.parent}: the disk is too full to build in; free some space, or set TMPDIR")
+            raise Error(f"{tempfile.gettempdir()}: the disk is too full to build in; free some space, or set TMPDIR")
         return results
+
+    def measure(
+        self,
+        groups: Sequence[Sequence[Candidate]],
+        devices: Devices,
+        turns: int,
+        threads: int,
+        patience: float,
+        deadline: float,
+    ) -> list[list[Measurement] | Failure]:
+        """The libraries of a group run side by side, on one device."""
+        method, kernels = self.method, [[x.kernels for x in group] for group in groups]
+        jobs = [
+            Job([x.path for x in group], self.inputs, method.requests(lists, turns), threads, patience * len(group))
+            for group, lists in zip(groups, kernels)
+        ]
+        answers = devices.run(jobs, deadline)
+        return [x if isinstance(x, Failure) else method.read(x, lists, turns) for x, lists in zip(answers, kernels)]
 
     def _build(self, name: str, settings: Mapping[str, Setting]) -> Candidate:
         tempfile.tempdir = str(self.folder)  # this runs in a child, which may be killed before it can tidy up
-        build = Build(self._model, self._model.graph, replace(self.options, choices=settings))
+        build = Build(
+            self._model, self._model.graph, replace(self.options, choices={**self.options.choices, **settings})
+        )
         with build.link(f"{name}.so", PREFIX) as built:
             path = built.replace(self.folder / f"{name}.so")
-        return Candidate(path, [kernel.get("workload") for kernel in build.description["kernels"]])
+        return Candidate(path, list(map(self._label, build.description["kernels"])))
 
 
 def _copy_if(flag: Value, x: Value) -> Value:

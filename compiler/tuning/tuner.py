@@ -15,13 +15,14 @@ from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
 from opsetc.importers import ModelSource, State, example_or, read
 from opsetc.progress import Draw, bar
-from opsetc.records import open_records
+from opsetc.records import append_records, open_records
 from opsetc.runtime.signature import Feeds
 from opsetc.schedules import Options
 from opsetc.schedules.options import Precision
-from opsetc.tuning.devices import Devices, Job, ThisMachine
+from opsetc.tuning.chaining import ChainTuner
+from opsetc.tuning.devices import Devices, ThisMachine
 from opsetc.tuning.isolation import Failure
-from opsetc.tuning.ledger import Ledger, Round
+from opsetc.tuning.ledger import SMALLEST_GAIN, Ledger, Round
 from opsetc.tuning.measurement import Measurement
 from opsetc.tuning.preparation import budget_seconds, prepared, records_path
 from opsetc.tuning.report import TuningReport
@@ -31,7 +32,7 @@ from opsetc.tuning.ssh import SshPool
 from opsetc.tuning.trials import Bench, Candidate
 
 FINALISTS = 2  # of each workload, beside the cost model's choice
-SMALLEST_GAIN = 0.015  # a setting that wins by less may only have been lucky
+CHAINING_SHARE = 0.35  # the most of the time that goes to choosing what is fused
 
 
 def tune(
@@ -62,11 +63,21 @@ def tune(
     model = read(model, shapes, state=state, example=example_or(example, model, inputs))
     devices_of_run, path = _devices(options, rpc, key, ssh), records_path(records, model)
     known = open_records(path)
-    with prepared(model, options, known, path, typical, inputs) as (bench, ledger):
+    with prepared(model, options, typical, inputs) as subject:
+        bench, ledger = subject.for_settings(known, path)
         if not ledger.searches or minutes == 0:
             return TuningReport(path, [], 0, 0, 0)
         with devices_of_run as devices, bar("tuning", progress) as draw:
-            report = Tuner(bench, ledger, devices, options.threads if threads else 0, deadline).run(draw)
+            chains, chaining, given_threads = ChainTuner(subject), None, options.threads if threads else 0
+            if not chains.is_decided(known):
+                draw("choosing what to fuse", 0, 1)
+                now = time.monotonic()
+                chaining = chains.run(devices, given_threads, now + CHAINING_SHARE * (deadline - now))
+            if chaining:
+                append_records(path, links := chaining.records(options))
+                bench, ledger = subject.for_settings([*known, *links], path)
+            report = Tuner(bench, ledger, devices, given_threads, deadline).run(draw)
+    report = replace(report, before=report.before * chaining.speedup) if chaining else report
     return report if rpc or ssh or options.gpu else replace(report, options=options)
 
 
@@ -140,20 +151,7 @@ class Tuner:
         return self.bench.build(settings, self._patience, self.deadline)
 
     def _measure(self, groups: Sequence[Sequence[Candidate]], turns: int) -> list[list[Measurement] | Failure]:
-        """The libraries of a group run side by side, on one device."""
-        method, kernels = self.bench.method, [[x.kernels for x in group] for group in groups]
-        jobs = [
-            Job(
-                [x.path for x in group],
-                self.bench.inputs,
-                method.requests(lists, turns),
-                self.threads,
-                self._patience * len(group),
-            )
-            for group, lists in zip(groups, kernels)
-        ]
-        answers = self.devices.run(jobs, self.deadline)
-        return [x if isinstance(x, Failure) else method.read(x, lists, turns) for x, lists in zip(answers, kernels)]
+        return self.bench.measure(groups, self.devices, turns, self.threads, self._patience, self.deadline)
 
     def _final(self, untuned: Candidate) -> TuningReport:
         """The finalists run side by side with the untuned model; then the winners do, together."""

@@ -77,8 +77,8 @@ class CpuBackend(Backend):
         is_rounded = template and template.pattern is patterns.ROUNDED_MATMUL
         return None if is_rounded and not rounded_matmul.has_kernel(self.options.cpu, node) else template
 
-    def chain(self, stages: Sequence[Group]) -> Group | str | None:
-        return chain_of(stages, self.options.cpu)
+    def chain(self, stages: Sequence[Group], is_chosen: bool) -> Group | str | None:
+        return chain_of(stages, self.options.cpu, is_chosen)
 
     def write(self, group: Group) -> Site:
         with Code.writing(CpuDialect(self.options.cpu)) as code:

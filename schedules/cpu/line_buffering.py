@@ -33,18 +33,18 @@ from opsetc.schedules.template import Group, Pattern, Template
 from opsetc.targets import Cpu
 
 MOST_STAGES = 6
-SHORTEST_ROW = 16  # in pixels
+SHORTEST_ROW, SHORTEST_TUNED_ROW = 16, 7  # in pixels
 
 
-def _obstacle(group: Group, is_first: bool) -> str | None:
+def _obstacle(group: Group, is_first: bool, shortest_row: int) -> str | None:
     """Why a convolution or a pooling cannot be a stage of a chain."""
     node, (result,) = group.anchor, group.outputs
     if result.shape != node.outputs[0].shape or isinstance(result.op, Transpose):
         return "ends with a transpose"
     if not all(x.rank == 4 and x.is_static and x.dtype == "float32" and x.size != 0 for x in (node.inputs[0], result)):
         return "does not work on f32 images of a fixed size"
-    if min(node.inputs[0].shape[2], result.shape[2]) < SHORTEST_ROW:
-        return f"has rows of under {SHORTEST_ROW} pixels"
+    if min(node.inputs[0].shape[2], result.shape[2]) < shortest_row:
+        return f"has rows of under {shortest_row} pixels"
     if not all(x.foldable for x in node.inputs[1:]):
         return "has weights or pads that are not constant"
     if group.template.write is sliding:
@@ -58,7 +58,7 @@ def _obstacle(group: Group, is_first: bool) -> str | None:
     return None if is_thin and is_first else "is not depthwise, plain pointwise, or a first layer with few channels"
 
 
-def chain_of(stages: Sequence[Group], cpu: Cpu) -> Group | str | None:
+def chain_of(stages: Sequence[Group], cpu: Cpu, is_chosen: bool) -> Group | str | None:
     """`Backend.chain`. All but the last of `stages` are a chain already."""
     previous, last = stages[-2:]
     between = previous.outputs[0]
@@ -67,13 +67,13 @@ def chain_of(stages: Sequence[Group], cpu: Cpu) -> Group | str | None:
     if last.anchor.inputs[0] is not between:
         return "it is not the image that its reader slides over"
     for role, group in (("producer", previous), ("reader", last)):
-        if obstacle := _obstacle(group, is_first=group is stages[0]):
+        if obstacle := _obstacle(group, group is stages[0], SHORTEST_TUNED_ROW if is_chosen else SHORTEST_ROW):
             return f"its {role} {obstacle}"
-    if int(between.nbytes) <= cpu.l2_bytes * cpu.costs.l2_share_without_spills:
+    if not is_chosen and int(between.nbytes) <= cpu.l2_bytes * cpu.costs.l2_share_without_spills:
         return "it fits in the L2 cache whole"
     if len(stages) > MOST_STAGES:
         return f"a chain has at most {MOST_STAGES} layers"
-    if _chain(stages, "").working_set(1) > cpu.l2_bytes * cpu.costs.l2_share_for_lines:
+    if not is_chosen and _chain(stages, "").working_set(1) > cpu.l2_bytes * cpu.costs.l2_share_for_lines:
         return "the chain's weights and rows would not fit in the L2 cache"
     return Group(stages[0].anchor, _TEMPLATE, [node for stage in stages for node in stage.nodes], stages)
 

@@ -54,7 +54,7 @@ class Ledger:
         self.untuned = untuned
         self.record("trial", self.defaults, untuned.seconds)
 
-    def next_rounds(self, count: int) -> list[Round]:
+    def next_rounds(self, count: int, left: float) -> list[Round]:
         rounds = [self._retries.pop() for _ in range(min(len(self._retries), count))]
         while len(rounds) < count:
             shares = {
@@ -68,7 +68,7 @@ class Ledger:
             rounds.append({})
             for key, share in shares.items():
                 self._credit[key] += min(share / min(FULL_ATTENTION, largest), 1)
-                if self._credit[key] >= 1 and share and (position := self.searches[key].propose()) is not None:
+                if self._credit[key] >= 1 and share and (position := self.searches[key].propose(left)) is not None:
                     self._credit[key] -= 1
                     rounds[-1][key] = position
         return rounds

@@ -64,16 +64,27 @@ class Search:
         """The measured candidates, fastest first."""
         return sorted(self.seconds, key=self.time_of)
 
-    def propose(self) -> int | None:
-        """Candidates that still await their results count as explored, so that a batch spreads out."""
+    def finalists(self) -> list[int]:
+        """The measured candidates, the likeliest to be fastest first: a lucky time counts for less than its like's."""
+        scores = self._scores()
+        return sorted(self.seconds, key=lambda position: scores[position])
+
+    def _scores(self) -> Array:
+        if not (known := list(self.seconds)):
+            return self._prior.copy()
+        errors = np.array([math.log(self.time_of(i)) for i in known]) - self._prior[known]
+        return np.asarray(self._prior + self._regression(known)[0] @ (errors - errors.mean()))
+
+    def propose(self, left: float = 1) -> int | None:
+        """It explores less as the share of the time that is `left` falls.
+
+        Candidates that still await their results count as explored, so that a batch spreads out.
+        """
         if self.is_exhausted:
             return None
-        scores = self._prior.copy()
-        if known := list(self.seconds):
-            errors = np.array([math.log(self.time_of(i)) for i in known]) - self._prior[known]
-            scores += self._regression(known)[0] @ (errors - errors.mean())
+        scores = self._scores()
         if self.tried:
-            scores -= OPTIMISM * self._regression(list(self.tried))[1]
+            scores -= left * OPTIMISM * self._regression(list(self.tried))[1]
         scores[list(self.tried)] = np.inf
         position = int(scores.argmin())
         self.tried.add(position)

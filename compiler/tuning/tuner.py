@@ -136,7 +136,7 @@ class Tuner:
             raise
 
     def _next_rounds(self) -> list[Round]:
-        return self.ledger.next_rounds(max(self.bench.builders, self.devices.count))
+        return self.ledger.next_rounds(max(self.bench.builders, self.devices.count), self._remaining / self._budget)
 
     def _try(self, untuned: Candidate, rounds: Sequence[Round]) -> None:
         built = self._build(rounds, "round")
@@ -157,7 +157,7 @@ class Tuner:
         """The finalists run side by side with the untuned model; then the winners do, together."""
         ledger = self.ledger
         places = {
-            key: [x for x in dict.fromkeys([ledger.holders.get(key, 0), *search.ranking()]) if x != 0][:FINALISTS]
+            key: [x for x in dict.fromkeys([ledger.holders.get(key, 0), *search.finalists()]) if x != 0][:FINALISTS]
             for key, search in ledger.searches.items()
         }
         count = max(map(len, places.values()))

@@ -13,6 +13,8 @@ from opsetc.schedules.layer import Layer
 from opsetc.schedules.options import Options
 from opsetc.schedules.site import Choice, Setting, Site, Summary
 
+MOST_VARIED = 64  # of the most promising settings, whose variants the tuner is offered
+
 
 class Workload(Protocol):
     @property
@@ -79,9 +81,9 @@ def choose(site: Site, workload: Workload, algorithms: Sequence[type[T]]) -> T:
     choice = tuned or _cheapest(workload, candidates(workload, algorithms, options), options)
 
     def ranked() -> list[tuple[Setting, float]]:
-        refitted = options.refitted()
-        estimates = {x: x.cycles(workload, refitted) for x in candidates(workload, algorithms, options)}
-        return [(y.parameters, cycles) for x, cycles in estimates.items() for y in x.variants(workload, options)]
+        refitted, plain = options.refitted(), candidates(workload, algorithms, options)
+        settings = dict.fromkeys([*plain, *(y for x in plain[:MOST_VARIED] for y in x.variants(workload, options))])
+        return [(x.parameters, x.cycles(workload, refitted)) for x in settings if x.fits(workload, options)]
 
     site.summary = Summary(choice.label, workload.flops, Choice(workload.key, choice.parameters, bool(tuned), ranked))
     return choice

@@ -22,6 +22,8 @@ from opsetc.schedules.typical_sizes import typical
 
 T = TypeVar("T")
 
+SMALL_OUTPUT = 1 / 8  # of the L2 cache; its lines are likely to be there already
+
 user_templates: list[Template] = []
 
 
@@ -82,6 +84,7 @@ class Site:
         self.anchor, self._members = group.anchor, set(group.nodes)
         self.placed: dict[Value, Tensor] = {}  # operands that live in a thread's own buffers, in a chain of groups
         self.summary = Summary()
+        self.prefetches_stores = True
         self.answers: list[Answer] = []
 
     def of_stage(self, stage: Group) -> Site:
@@ -232,7 +235,8 @@ class Site:
 
     def prefetch_for_store(self, row: Int, column: Int) -> None:
         """Start loading the cache lines that `store` will need for that position."""
-        if self.group.outputs[0] in self.placed or typical(self.outputs[0].nbytes) <= self.cpu.l2_bytes // 8:
+        is_small = typical(self.group.outputs[0].nbytes) <= self.cpu.l2_bytes * SMALL_OUTPUT
+        if is_small or self.group.outputs[0] in self.placed or not self.prefetches_stores:
             return
         self.code.prefetch(self.outputs[0], self._output_offset(row, column), level=1, write=True)
         shape = self._finished.shape

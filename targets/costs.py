@@ -14,6 +14,7 @@ class CpuCosts:
     launch: float = 1500  # to hand a kernel to the other threads and wait for them
     task: float = 30
     imbalance: float = 0.05  # of one more task, since threads never run quite evenly
+    uneven_task: float = 0.9  # of what the largest task has beyond the mean, how much the other threads wait for
 
     # Memory. Bandwidths are what one core can stream, in bytes a cycle, rounded down to suit older cores.
     l2_bandwidth: float = 32

@@ -26,10 +26,11 @@ def spilled_share(options: Options, working_set: float) -> float:
     return max(working_set / options.cpu.l2_bytes - options.cpu.costs.l2_share_without_spills, 0)
 
 
-def in_parallel(cycles: float, tasks: int, options: Options) -> float:
-    """The time that equal tasks with `cycles` in all take on the threads."""
+def in_parallel(cycles: float, tasks: int, options: Options, largest: float = 1) -> float:
+    """The time that tasks with `cycles` in all take on the threads, if the `largest` is so many times their mean."""
     costs = options.cpu.costs
     cycles += costs.task * tasks
     if options.threads == 1 or tasks == 1:
         return cycles
-    return min(cycles / tasks * (-(-tasks // options.threads) + costs.imbalance) + costs.launch, cycles + 1)
+    busiest = -(-tasks // options.threads) + costs.imbalance + costs.uneven_task * (largest - 1)
+    return min(cycles / tasks * busiest + costs.launch, cycles + 1)

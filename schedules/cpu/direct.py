@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ from opsetc.schedules.cpu.register_tile import micro_kernel_for, row_cycles, til
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.long_products import LONGEST_PLAIN_DEPTH
 from opsetc.schedules.options import Options
+from opsetc.schedules.site import SMALL_OUTPUT
 from opsetc.targets import Cpu
 from opsetc.targets.instructions import MicroKernel
 
@@ -32,7 +33,15 @@ EPILOGUE_REGISTERS = 7  # with fewer left to it, an epilogue between the product
 MOST_WASTE = 0.2  # of a line, for the sake of tiles that keep within it
 
 
+@dataclass(frozen=True)
 class ProductAlgorithm(Algorithm[Layer]):
+    plain_stores: int = field(default=0, kw_only=True)  # 1 does not prefetch the lines that results go to
+
+    def variants(self, layer: Layer, options: Options) -> Iterator[Self]:
+        yield self
+        if layer.rows * layer.groups * layer.columns * item_size(layer.dtype) > SMALL_OUTPUT * options.cpu.l2_bytes:
+            yield replace(self, plain_stores=1)
+
     def write(self, product: Product) -> None:
         raise NotImplementedError
 
@@ -47,6 +56,8 @@ class Direct(ProductAlgorithm):
     tiles: int  # in a block
     chunks: int  # that the depth is cut into, so that a panel's part stays in cache while the block passes
     splits: int  # tasks that share the panels of one block
+    swaps_tasks: int = field(default=0, kw_only=True)  # 1 swaps the loops over blocks and over splits
+    rows_ahead: int = field(default=0, kw_only=True)  # the tiles by which prefetches of the input lead; 0 is by rule
     overlaps: ClassVar[bool] = False
     copies_rows: ClassVar[bool] = False  # each task first copies its block, rather than read it in place
 
@@ -91,6 +102,21 @@ class Direct(ProductAlgorithm):
             for n, chunks in itertools.product(sorted(blocks), cls.chunk_counts(layer, width * cpu.lanes, options)):
                 for splits in sorted({1, min(options.threads, panel_count), panel_count if options.threads > 1 else 1}):
                     yield cls(rows, width, -(-count // n), chunks, splits)
+
+    def variants(self, layer: Layer, options: Options) -> Iterator[Self]:
+        """With blocks of one tile, the loop over the panels is the inner one."""
+        orders = [self]
+        if self.splits > 1 and self.tiles < self._tile_count(layer, options.cpu):
+            orders.append(replace(self, swaps_tasks=1))
+        elif layer.stored_weight_bytes <= options.cpu.l1_bytes:
+            orders.append(replace(self, tiles=1))
+        for x, ahead in itertools.product(orders, (0, 2) if self.streams_rows(layer) else (0,)):
+            yield from ProductAlgorithm.variants(replace(x, rows_ahead=ahead), layer, options)
+
+    def streams_rows(self, layer: Layer) -> bool:
+        """Whether the next tiles' rows are read in place, and follow this one's in memory."""
+        is_matrix = len(layer.axes) == layer.taps == self.chunks == layer.axes[0].stride == 1
+        return is_matrix and not (layer.is_strided or self.copies_rows)
 
     def fits(self, layer: Layer, options: Options) -> bool:
         if not self.suits(layer, options):
@@ -140,8 +166,12 @@ class Direct(ProductAlgorithm):
             compute += blocks * layer.depth * all_vectors * costs.unpack_vector
             right *= layer.weight_format.bits / 32
         weights = streaming_cycles(options, right, blocks, beside=left, compute=compute)
-        tasks = layer.groups * blocks * min(self.splits, panel_count)
-        return in_parallel(layer.groups * (compute + costs.exposed_rereads * rereads + weights), tasks, options)
+        share = min(-(-panel_count // self.splits) * self.vectors, all_vectors)  # the vectors of a whole task
+        tasks = layer.groups * blocks * -(-all_vectors // share)
+        largest = tasks * min(self.tiles, count) * share / (layer.groups * count * all_vectors)
+        return in_parallel(
+            layer.groups * (compute + costs.exposed_rereads * rereads + weights), tasks, options, largest
+        )
 
     def _skipped_share(self, layer: Layer) -> float:
         """Of the taps: those above the first line of an integer layer or below its last, in tiles within that line."""
@@ -184,7 +214,7 @@ class Direct(ProductAlgorithm):
         # Threads get neighbouring tasks. They split the rows, unless the weights are the larger part to read.
         layer = product.layer
         extents = [dims.ceildiv(count, self.tiles), dims.ceildiv(kernel.panel_count, share)]
-        order = -1 if 4 * layer.depth * layer.columns > layer.input_bytes else 1
+        order = -1 if (4 * layer.depth * layer.columns > layer.input_bytes) != bool(self.swaps_tasks) else 1
         for group, *task in code.parallel_grid(product.groups, *extents[::order]):
             block, split = task[::order]
             first = code.index(block * self.tiles)

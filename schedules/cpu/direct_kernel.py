@@ -279,12 +279,14 @@ class DirectKernel:
             usually = 0 if self.operands.micro_kernel.is_paired else int(weights.shape[1]) // 3
             result.append(prefetcher(code, upcoming, self._share, usually))
         is_matrix = len(layer.axes) == layer.taps == self.chunks == layer.axes[0].stride == 1 and not layer.is_strided
-        is_large = layer.input_bytes > self.cpu.l2_bytes and left.storage.kind != "scratch"
-        if is_matrix and is_large and layer.columns <= 4 * self.width:
+        is_large = layer.input_bytes > self.cpu.l2_bytes and layer.columns <= 4 * self.width
+        if is_matrix and left.storage.kind != "scratch" and (ahead := self.choice.rows_ahead or 2 * is_large):
             # A tile walks its rows side by side, which the processor does not see as one stream.
             rows = self.choice.rows
             result.append(
-                prefetcher(code, left.view([0], None, 2 * rows * left.size), rows * self.operands.micro_kernel.depth)
+                prefetcher(
+                    code, left.view([0], None, ahead * rows * left.size), rows * self.operands.micro_kernel.depth
+                )
             )
         return result
 

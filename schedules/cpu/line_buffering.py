@@ -6,9 +6,11 @@ next one now needs, into a ring buffer that keeps the few rows that the followin
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from opsetc.dtypes import item_size
@@ -119,11 +121,26 @@ class Bands(Algorithm[Chain]):
     algorithm = "bands"
     band: int  # rows of the last layer
     strips: int  # tasks in one image
+    # What the layers prefer. With 0, the cost model decides for each.
+    vectors: int = 0  # of a GEMM's register tile
+    pairs: int = 0  # 1 for plain products, and 2 for paired ones
+    lines: int = 0  # of a depthwise layer's register tile
+    plain_stores: int = 0  # as for a single GEMM
 
     @classmethod
     def space(cls, chain: Chain, options: Options) -> Iterator[Self]:
         for band in (1, 2, 3, 4, 6, 8, 12):
             yield from (cls(band, options.threads * n) for n in ((1, 2) if options.threads > 1 else (1,)))
+
+    def variants(self, chain: Chain, options: Options) -> Iterator[Self]:
+        pairings = (0, 1, 2) if options.cpu.spare_adders else (0,)
+        heights = [0, *(n for n in (1, 2) if self.band % n == 0 and self.band > 1)]
+        for vectors, pairs, lines, plain in itertools.product((0, 2, 3, 4), pairings, heights, (0, 1)):
+            yield replace(self, vectors=vectors, pairs=pairs, lines=lines, plain_stores=plain)
+
+    def objection(self, setting: Direct) -> tuple[bool, int]:
+        is_paired = isinstance(setting, Paired | PairedScaled)
+        return self.pairs == (1 if is_paired else 2), abs(setting.vectors - self.vectors) if self.vectors else 0
 
     def fits(self, chain: Chain, options: Options) -> bool:
         return self.band <= 64
@@ -145,12 +162,13 @@ def _write_chain(site: Site) -> None:
     keys, flops = zip(*map(_describe, sites))
     chain = _chain(stages, " | ".join(keys), sum(flops))
     choice = choose(site, chain, [Bands])
+    sites[-1].prefetches_stores = not choice.plain_stores
     sizes = chain.buffer_rows(choice.band)
     buffers = [code.scratch([count, dims.product(x.shape[2:])], x.dtype) for count, x in zip(sizes, between)]
     for i, (x, buffer) in enumerate(zip(between, buffers)):
         sites[i].placed[x] = buffer.view(x.shape, None, origins[i])
         sites[i + 1].placed[x] = buffer.view(x.shape, None, 0 if _slides(sites[i + 1]) else origins[i])
-    writers = list(map(_writer, sites, chain.new_rows(choice.band), sizes, [None, *sizes]))
+    writers = list(map(partial(_writer, choice), sites, chain.new_rows(choice.band), sizes, [None, *sizes]))
 
     height = int(chain.rows[-1].count)
     strip = -(-height // choice.strips)
@@ -189,11 +207,11 @@ def _describe(site: Site) -> tuple[str, int]:
     return f"pool k{'x'.join(map(str, site.op.kernel))} s{'x'.join(map(str, site.op.strides))}", 0
 
 
-def _writer(site: Site, band: int, most: int, ring: int | None) -> Callable[[Int, Expr, Expr], None]:
+def _writer(choice: Bands, site: Site, band: int, most: int, ring: int | None) -> Callable[[Int, Expr, Expr], None]:
     """Writes the code for some rows of one image: usually `band`, and at `most` so many. Its input has `ring` rows."""
     code, output = site.code, site.anchor.outputs[0]
     if _slides(site):
-        lines = kernel_for(site, band, ring)
+        lines = kernel_for(site, band, ring, choice.lines)
 
         def write_lines(image: Int, first: Expr, end: Expr) -> None:
             for block in code.loop(lines.blocks):
@@ -203,7 +221,8 @@ def _writer(site: Site, band: int, most: int, ring: int | None) -> Callable[[Int
 
     product, (height, width) = convolution_product(site), output.shape[1:3]
     algorithms = [Direct, Paired, *[Scaled, PairedScaled] * product.layer.is_pointwise]
-    best = next(x for x in candidates(layer_with_options(product), algorithms, site.options) if x.rows <= width)
+    settings = (x for x in candidates(layer_with_options(product), algorithms, site.options) if x.rows <= width)
+    best = min(settings, key=choice.objection)
     kernel = best.kernel(product, is_in_chain=True)
     return lambda image, first, end: kernel.rows((first + image * height) * width, (end - first) * width, int(width))
 

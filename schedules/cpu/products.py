@@ -56,7 +56,9 @@ def _write(whole: Product) -> None:
     if not (product := without_few_rows(whole)):
         site.summary = Summary("few rows", layer.flops)
         return
-    choose(site, planned_for_many_rows(whole, layer_with_options(whole)), ALGORITHMS).write(product)
+    choice = choose(site, planned_for_many_rows(whole, layer_with_options(whole)), ALGORITHMS)
+    site.prefetches_stores = not choice.plain_stores
+    choice.write(product)
 
 
 def layer_with_options(product: Product) -> Layer:

@@ -81,7 +81,7 @@ def _vectors(layer: Layer, options: Options) -> Vectors:
     return Vectors.of(options.cpu, dtype, layer.groups * layer.columns, layer.columns, layer.axes[-1])
 
 
-def kernel_for(site: Site, band: int | None = None, ring: int | None = None) -> SlidingKernel:
+def kernel_for(site: Site, band: int | None = None, ring: int | None = None, lines: int = 0) -> SlidingKernel:
     """In a chain, which is tuned as a whole, it usually gets `band` lines at a time, and may read a `ring` of lines."""
     if isinstance(site.op, Pool):
         return SlidingKernel(site, min(typical(windows_of(site.anchor)[-1].count), 4), 1, 0, ring)
@@ -93,7 +93,8 @@ def kernel_for(site: Site, band: int | None = None, ring: int | None = None) -> 
             down, axis = windows_of(site.anchor)
             down = replace(down, size=(band - 1) * down.stride + down.span, before=0, after=0)
             layer = replace(layer, batch=1, axes=(down, axis))
-        choice = next(x for x in candidates(layer, [Sliding], site.options) if band % x.lines == 0)
+        settings = (x for x in candidates(layer, [Sliding], site.options) if band % x.lines == 0)
+        choice = min(settings, key=lambda x: x.lines != lines)
     return SlidingKernel(site, choice.run, choice.lines, choice.block, ring)
 
 

@@ -168,10 +168,13 @@ class Winograd(ProductAlgorithm):
         spilled = min(spilled_share(options, left + sums), 1)
         rereads = spilled * blocks * left * (1 + costs.exposed_rereads * panel_count) / costs.l3_bandwidth
         total, tasks = layer.groups * (products + outputs + weights + rereads), layer.groups * blocks
+        largest = blocks * min(self.tiles * self.rows, count) / count
         if self.stages == 1:
-            return in_parallel(total + layer.groups * inputs, tasks, options)
+            return in_parallel(total + layer.groups * inputs, tasks, options, largest)
         shared = layer.groups * (inputs + blocks * left / costs.l3_bandwidth)
-        return in_parallel(shared, layer.groups * count, options) + in_parallel(total, tasks * panel_count, options)
+        return in_parallel(shared, layer.groups * count, options) + in_parallel(
+            total, tasks * panel_count, options, largest
+        )
 
     def write(self, product: Product) -> None:
         _Kernel(product, self).write()

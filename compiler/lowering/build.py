@@ -50,8 +50,9 @@ class Build:
         options: Options | Sequence[Options],
         threads: int | None = None,
         name: str | None = None,
+        kept: Path | None = None,
     ) -> None:
-        """`graph` is the optimised form of the model's; `threads` is the library's default.
+        """`graph` is the optimised form of the model's; `threads` is the library's default; `Program` explains `kept`.
 
         With several options, the library runs the first whose instructions the CPU has. An iterator then gives
         a graph for each, and no graph is kept once the next is asked for.
@@ -72,7 +73,7 @@ class Build:
                 replace(x, shape=tensor_info(x.name, y).shape) for x, y in zip(model.outputs, graph.results)
             ]
             self._output_sizes = _output_sizes(graph)
-            program = Program(graph, model.input_names, variant, weights, self._folder, label)
+            program = Program(graph, model.input_names, variant, weights, self._folder, label, kept)
             # Each object has weak copies of TVM's helpers, and the linker keeps the first: they must run on any CPU.
             self._objects[:0] = map(str, program.objects)
             texts[label] = ProgramText.of(program, label, threads)

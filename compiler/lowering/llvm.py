@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from opsetc.files import memory_file
@@ -28,18 +29,33 @@ def generate_code(functions: dict[str, Any], cpu: Cpu) -> Any:
     return tvm.get_global_func("target.build.llvm")(tirx.transform.UnrollLoop()(module), target)
 
 
-def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path) -> list[Path]:
+def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path, batch: int = KERNELS_A_MODULE) -> list[Path]:
     """Object files for `functions`. LLVM runs without the GIL, so the cores share the batches."""
     items = list(functions.items())
 
     def write(first: int) -> Path:
         path = folder / f"{items[first][0]}.o"
-        module = generate_code(dict(items[first : first + KERNELS_A_MODULE]), cpu)
+        module = generate_code(dict(items[first : first + batch]), cpu)
         with memory_file() as draft:  # LLVM ends the process if it meets a full disk
             module.write_to_file(str(draft), "o")
             path.write_bytes(draft.read_bytes())
         return path
 
     with ThreadPoolExecutor(usable_cores()) as pool:
-        firsts = range(0, len(items), KERNELS_A_MODULE)
+        firsts = range(0, len(items), batch)
         return list(tracked(pool.map(write, firsts), "generating code", len(firsts)))
+
+
+def name_by_content(function: Any) -> str:
+    return f"opsetc_code_{tvm_ffi.structural_hash(function) % 2**64:016x}"
+
+
+def kept_objects(functions: dict[str, Any], cpu: Cpu, folder: Path, kept: Path) -> list[Path]:
+    """For functions that are named by their content. Only those that are not yet in the folder `kept` are compiled.
+
+    They are written in `folder` first, since several builds share the other, and one may be killed.
+    """
+    missing = {name: function for name, function in functions.items() if not (kept / f"{name}.o").exists()}
+    for path in write_objects(missing, cpu, folder, batch=1):
+        path.replace(kept / path.name)
+    return [kept / f"{name}.o" for name in functions]

@@ -47,7 +47,10 @@ class Candidate:
 
 
 class Bench:
-    """A copy of the model with one more input: a flag that makes it hand out a result of each workload as well."""
+    """A copy of the model with one more input: a flag that makes it hand out a result of each workload as well.
+
+    The benches of one run have their folders side by side, and share the compiled kernels that lie beside those.
+    """
 
     def __init__(
         self,
@@ -123,7 +126,10 @@ class Bench:
     def _build(self, name: str, settings: Mapping[str, Setting]) -> Candidate:
         tempfile.tempdir = str(self.folder)  # this runs in a child, which may be killed before it can tidy up
         build = Build(
-            self._model, self._model.graph, replace(self.options, choices={**self.options.choices, **settings})
+            self._model,
+            self._model.graph,
+            replace(self.options, choices={**self.options.choices, **settings}),
+            kept=self.folder.parent,
         )
         with build.link(f"{name}.so", PREFIX) as built:
             path = built.replace(self.folder / f"{name}.so")

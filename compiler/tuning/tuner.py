@@ -121,8 +121,8 @@ class Tuner:
         duration = 1.3 * (time.monotonic() - start)
         self._patience = 10 + 5 * duration
         try:
-            # The final takes up to three rounds.
-            while self._remaining > 4 * duration and (rounds := self._next_rounds()):
+            # The final has three builds, of kernels that are compiled already.
+            while self._remaining > (2 + 2 / self.bench.builders) * duration and (rounds := self._next_rounds()):
                 start = time.monotonic()
                 self._try(untuned, rounds)
                 duration = min(max(0.8 * duration, time.monotonic() - start), 2 * duration)

@@ -163,7 +163,7 @@ def test_a_write_that_breaks_off_loses_no_earlier_record(tmp_path, monkeypatch, 
 def test_a_full_temporary_folder_is_not_held_against_a_candidate(tmp_path, monkeypatch):
     def fill_the_disk(self, untuned):
         begin(self, untuned)
-        monkeypatch.setattr(trials, "Build", lambda *_: open("/dev/full", "wb", 0).write(b"weights"))  # noqa: SIM115
+        monkeypatch.setattr(trials, "Build", lambda *_, **__: open("/dev/full", "wb", 0).write(b"weights"))  # noqa: SIM115
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
 
     begin = tuner.Ledger.begin

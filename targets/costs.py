@@ -5,7 +5,7 @@ The defaults were fitted by hand on Zen 5. Another CPU replaces those that it kn
 
 from dataclasses import dataclass, field
 
-FIXED = {"is_fitted": False}  # marks a threshold, which has no slope to fit, or which decides what kernels there are
+FIXED = {"is_fitted": False}  # for a fact about networks, and for a threshold, which decides what kernels there are
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,13 @@ class CpuCosts:
     stride_phase: float = 0.15  # how much dearer each further phase makes the input transform
 
     # Skipping zeros
-    density: float = 0.55  # trained networks leave 20 to 60% of their activations above zero
-    density_fall: float = 0.2  # halvings of that, each time that a layer's weights double
-    window_density: float = 0.75  # before larger kernels it varies from 0.15 to this, so only tuning can count on less
+    # The densities are those of networks, not of CPUs. Trained ones leave 20 to 60% of their activations above zero.
+    density: float = field(default=0.55, metadata=FIXED)
+    density_fall: float = field(
+        default=0.2, metadata=FIXED
+    )  # halvings of that, each time that a layer's weights double
+    # Before larger kernels it varies from 0.15 to this, so only tuning can count on less.
+    window_density: float = field(default=0.75, metadata=FIXED)
     sparse_step: float = 0.8
     list_element: float = 0.8
     misprediction: float = 16  # at the end of each list

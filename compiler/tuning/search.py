@@ -17,6 +17,7 @@ MODEL_ERROR = 0.12  # how far the cost model is usually off
 NOISE = 0.02  # of one measurement
 FAMILY = ("algorithm", "height", "width")  # settings that share these run the same algorithm
 OPTIMISM = 1.2  # standard deviations of benefit of the doubt
+NEW_ALGORITHM = 0.4  # and what one that is untried gets besides: some depend on the data, as the cost model cannot
 
 
 class Search:
@@ -85,6 +86,7 @@ class Search:
         scores = self._scores()
         if self.tried:
             scores -= left * OPTIMISM * self._regression(list(self.tried))[1]
+        scores[~np.isin(self._features[:, 0], self._features[list(self.tried), 0])] -= left * NEW_ALGORITHM
         scores[list(self.tried)] = np.inf
         position = int(scores.argmin())
         self.tried.add(position)

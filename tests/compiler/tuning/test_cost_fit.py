@@ -149,7 +149,7 @@ def test_the_key_of_a_cached_library_has_the_trials_of_its_target_only(tmp_path)
     st.sampled_from([("float32", "float32"), ("float32", None), ("uint8", "int8"), ("int8", "int8")]),
 )
 def test_a_key_gives_back_its_layer(layer, types):
-    layer = replace(layer, dtype=types[0], weight_type=types[1])
+    layer = replace(layer, dtype=types[0], weight_type=types[1], is_rectified=layer.is_rectified and layer.taps == 1)
     assert Layer.from_key(layer.key) == layer or not layer.is_padded  # pads that no window reaches have no word
     assert Layer.from_key(layer.key).key == layer.key
 

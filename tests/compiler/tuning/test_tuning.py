@@ -22,6 +22,8 @@ from opsetc.schedules.cpu.direct import Direct
 from opsetc.targets import resolve_target
 from opsetc.tuning import trials, tuner
 from opsetc.tuning.isolation import Failure, run_isolated
+from opsetc.tuning.search import Search
+from opsetc.tuning.workloads import Workload
 from support import assert_close, model_of, noise
 
 X = noise(1, 12, 12, 16)
@@ -233,3 +235,11 @@ def test_foreign_records_are_refused_and_left_alone(tmp_path, text, message):
     with pytest.raises(opsetc.Error, match=message):
         opsetc.tune(model_of(network, X), 1, tmp_path / "net.jsonl")
     assert (tmp_path / "net.jsonl").read_text() == text
+
+
+def test_an_algorithm_that_looks_a_little_slower_is_tried_early_and_a_hopeless_one_is_not():
+    costs = {"usual": 1.0, "slower": 1.4, "hopeless": 4.0}
+    settings = [{"algorithm": name, "rows": rows} for name in costs for rows in range(1, 30)]
+    search = Search(Workload("w", 1, settings, [costs[x["algorithm"]] for x in settings], ["node"]))
+    search.observe(settings[0], 1.0)
+    assert {settings[search.propose()]["algorithm"] for _ in range(3)} == {"usual", "slower"}

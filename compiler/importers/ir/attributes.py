@@ -31,6 +31,7 @@ _EARLY_VERSIONS = ("experimental", "extension")
 # What converters copied from the source framework, or write twice. OpenVINO reads none of it.
 _HINTS = "PrimitivesPriority originalLayersNames alt_width"
 _PRIOR_BOX = "flip img_h img_w img_size step_h step_w"
+_RECURRENT = "activation_alpha activation_beta"
 _LEFTOVERS = {
     "AvgPool": "pool_method",
     "BinaryConvolution": "output_padding",
@@ -42,11 +43,13 @@ _LEFTOVERS = {
         pad_value prob resize_mode save_file visualize visualize_threshold width width_scale""",
     "GroupConvolution": "output_padding",
     "MaxPool": "exclude-pad pool_method",
+    "Pad": "pad_value",
     "PSROIPooling": "no_trans part_size trans_std",
     "PriorBox": _PRIOR_BOX,
     "PriorBoxClustered": _PRIOR_BOX,
     "Proposal": "for_deformable",
     "ROIPooling": "output_roi output_size pooled_h pooled_w",
+    **{f"{kind}{form}": _RECURRENT for kind in ("GRU", "LSTM", "RNN") for form in ("Cell", "Sequence")},
 }
 
 

@@ -347,3 +347,10 @@ def test_an_f16_model_of_version_10_takes_f32_without_rounding_it(tmp_path):
     (want,) = run_openvino(path, [X * 1e5])
     assert_close(opsetc.compile(path).run({"x": X * 1e5})["y"], want)
     assert_close(*run_openvino(opsetc.read(path), [X * 1e5]), want)
+
+
+def test_the_value_that_old_converters_repeat_on_a_pad_is_passed_over(tmp_path):
+    x, path = opset13.parameter([2, 3], np.float32, name="x"), tmp_path / "net.xml"
+    openvino.save_model(openvino.Model([opset13.pad(x, [0, 1], [1, 0], "constant")], [x]), path)
+    path.write_text(path.read_text().replace('pad_mode="constant"', 'pad_mode="constant" pad_value="5.0"'))
+    assert_close(*opsetc.interpret(path, [X]).values(), *run_openvino(path, [X]))

@@ -21,11 +21,12 @@ from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.fixed_point import BitLength, HighMultiply, Rescale, RoundingShift
 
 INT32_MAX = 2**31 - 1
+LARGEST_MULTIPLIER = 2.0**30
 
 
 def split_multiplier(real: ArrayLike) -> tuple[Array, Array]:
     """The Q0 significands and the exponents of real numbers. Those below 2^-32 become 0."""
-    require(np.all(np.abs(real) < 2.0**30), "the scales are too far apart for fixed-point arithmetic")
+    require(np.all(np.abs(real) < LARGEST_MULTIPLIER), "the scales are too far apart for fixed-point arithmetic")
     fraction, exponent = np.frexp(np.asarray(real, "float64"))
     significand = np.trunc(fraction * 2**31 + np.copysign(0.5, fraction))
     carried = significand == 2**31

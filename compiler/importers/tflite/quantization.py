@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from opsetc.dtypes import BYTES, FLOATS, SMALL_FLOATS, value_range
 from opsetc.errors import ModelError
-from opsetc.graph import Value, require
-from opsetc.importers.tflite.fixed_point import rescale, rescale_small
+from opsetc.graph import Value, constant, require
+from opsetc.importers.tflite.fixed_point import LARGEST_MULTIPLIER, rescale, rescale_small
 from opsetc.importers.tflite.operator import Operator, converts
 from opsetc.importers.tflite.tensors import QUANTIZED, Declaration, Quantizable, Tensor
 from opsetc.relay_ops.activations import Clamp, Relu, Sigmoid
-from opsetc.relay_ops.core.arithmetic import Divide, Round, clip, like, where
+from opsetc.relay_ops.core.arithmetic import Divide, Round, Sign, clip, like, where
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.quantization import Dequantize, DequantizeBlocks, tabulated
 from opsetc.relay_ops.core.transcendental import Tanh
@@ -77,6 +77,10 @@ def stored(steps: Value, output: Declaration, bounds: Bounds = BOUNDS[NONE]) -> 
 def requantized(x: Value, real: ArrayLike, output: Declaration, bounds: Bounds = BOUNDS[NONE]) -> Value:
     """The integers `x * real`, stored as `output`."""
     low, high = stored_range(output, bounds)
+    if np.any(saturates := np.isfinite(real) & (np.asarray(real) >= LARGEST_MULTIPLIER)):
+        # Training can leave a dead tensor with a scale such as 1e-35. Then anything but 0 is beyond its range.
+        x = cast(where(constant(saturates), Sign()(x), x), "int32")
+        real = np.where(saturates, 2.0**17, real)
     # The two roundings differ only on negative numbers, which a ReLU removes.
     keeps_negatives = low < output.zero_point
     if codes := rescale_small(x, real, keeps_negatives, output.zero_point):

@@ -156,3 +156,11 @@ def test_fixed_point_steps_work_on_the_vectors_of_an_epilogue(target):
         return RoundingShift()(high, constant(np.arange(64) % 32, "int32"))
 
     check(build, Numbers("int32").array(24, 64).astype("float32"), target=target)
+
+
+def test_a_vanishing_output_scale_saturates(tmp_path):
+    """LiteRT shifts by more than the width of its integers here, so the expected values are the definition's."""
+    net = Net()
+    x = net.input(np.int8([-128, 2, 3, 4, 127]), (0.02, 3))
+    net.op("MUL", [x, net.constant(np.int8([1]), (0.004, 0))], Spec("int8", (3e-35, 7)), "Mul")
+    assert_close(*opsetc.compile(net.save(tmp_path)).run(net.feeds).values(), np.int8([-128, -128, 7, 127, 127]))

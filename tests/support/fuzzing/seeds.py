@@ -84,7 +84,12 @@ def built_in_seeds(folder):
         yield Seed(f"{name}.onnx", ".onnx", model.SerializeToString())
         opsetc.read(model).save(folder / f"{name}.xml")
         yield Seed.of_file(folder / f"{name}.xml")
-    for name, net in (("float", _layers("float32")), ("int8", _layers("int8")), ("while", _loop())):
+    for name, net in (
+        ("float", _layers("float32")),
+        ("int8", _layers("int8")),
+        ("while", _loop()),
+        ("custom", _custom()),
+    ):
         content = net.content()
         yield Seed(f"{name}.tflite", ".tflite", content)
         yield Seed(f"{name}.circle", ".circle", content[:4] + b"CIR0" + content[8:])  # its schema extends TFLite's
@@ -115,6 +120,21 @@ def _loop():
     body.op("ADD", [old, body.constant(1)], Spec("int32"), "Add")
     body.op("TANH", [y], Spec())
     net.op("WHILE", [count, x], [Spec("int32"), Spec()], "While", cond_subgraph_index=1, body_subgraph_index=2)
+    return net
+
+
+def _custom():
+    net = Net()
+    x, pool = net.input(noise(1, 4, 4, 3)), np.int32([1, 2, 2, 2, 2, 0]).tobytes()
+    pooled = net.op("CUSTOM", [x], [Spec()] * 2, custom="MaxPoolingWithArgmax2D", raw=pool, inner=True)
+    y = net.op("CUSTOM", pooled, Spec(), custom="MaxUnpooling2D", raw=pool, inner=True)
+    operands = [y, net.constant(noise(2, 2, 2, 3)), net.constant(noise(2))]
+    y = net.op("CUSTOM", operands, Spec(), custom="Convolution2DTransposeBias", raw=pool)
+    options = {"max_detections": 3, "max_classes_per_detection": 1, "num_classes": 2, "nms_score_threshold": 0.1}
+    options |= {"nms_iou_threshold": 0.5, **{f"{axis}_scale": 5.0 for axis in "yxhw"}}
+    operands = [net.input(noise(1, 5, 4)), net.input(noise(1, 5, 3)), net.constant(noise(5, 4))]
+    net.op("CUSTOM", operands, [Spec()] * 4, custom="TFLite_Detection_PostProcess", **options)
+    net.sign("serving_default", {"image": x}, {"mask": y})
     return net
 
 

@@ -89,3 +89,14 @@ def test_the_command_line_takes_a_signature(tmp_path):
         result = CliRunner().invoke(app, [arguments[0], *map(str, [path, *arguments[1:]]), "--signature", "decode"])
         assert result.exit_code == 0, result.output
     assert_close(opsetc.load(library).run([A, B])["result"], A - B)
+
+
+def test_an_input_and_an_output_may_share_a_name(tmp_path):
+    net = Net()
+    total, x = net.input(A), net.input(B)
+    y = net.op("ADD", [total, x], Spec())
+    net.sign("step", {"total": total, "x": x}, {"total": y, "negated": net.op("NEG", [y], Spec())})
+    path = net.save(tmp_path)
+    assert opsetc.verify(path, {"total": A, "x": B}, signature="step", every_tensor=True)
+    module = opsetc.compile(path, state={"total": "total"})
+    assert_close([module.run([B])["negated"] for _ in range(2)][1], -2 * B)

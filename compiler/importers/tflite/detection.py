@@ -57,7 +57,7 @@ class Detector:
         require(all(scale > 0 for scale in self.scales), f"the scales {self.scales} must be positive")
         each = self.most_of_class if self.is_regular else self.classes_of_box
         require(min(self.most, each) > 0, "the limits on the numbers of detections must be positive")
-        planes = self._decoded(deltas, anchors)
+        planes = self._decoded(reshape(deltas, [*scores.shape[:2], deltas.shape[2]]), anchors)
         choose = self._by_class if self.is_regular else self._by_box
         positions, classes, kept, is_found = choose(unsqueeze(planes, 2), scores)
         boxes = broadcast_to(unsqueeze(take(move_axis(planes, 0, 2), positions, 1, 1), 2), [*kept.shape, 4])

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch.export.graph_signature import ConstantArgument, InputKind
 
 from opsetc.errors import ModelError
 from opsetc.graph import Dim, Graph, Node, Value, dims, require
@@ -21,6 +22,8 @@ from opsetc.graph.model import Model
 from opsetc.graph.subgraph import keep_checks
 
 LARGEST_DENOMINATOR = 10**6  # of a float, such as the scale of an interpolation
+
+Place = tuple[int, int | None]  # the position of an input, and its axis unless it is an integer
 
 
 class Ratio(NamedTuple):
@@ -97,62 +100,86 @@ def _evaluate(expr: Any, symbols: Mapping[Any, Dim]) -> Ratio:
     return _FUNCTIONS[type(expr).__name__](*(_evaluate(x, symbols) for x in expr.args))
 
 
-def _conditions(program: Any, environment: Any, least_bound: int) -> Iterator[Any]:
-    yield from (guard.expr for guard in environment.guards)
-    yield from (x.expr for asserts in environment.deferred_runtime_asserts.values() for x in asserts)
-    for size, bounds in program.range_constraints.items():
-        if bounds.lower.is_Integer and bounds.lower >= least_bound:
-            yield sympy.Ge(size, bounds.lower, evaluate=False)
-        if bounds.upper.is_Integer and bounds.upper < dims.MAX_SIZE:
-            yield sympy.Le(size, bounds.upper, evaluate=False)
+class Guards:
+    """The conditions under which an exported program holds.
 
-
-def with_guards(model: Model, program: Any, examples: Mapping[str, Any], least_bound: int) -> Model:
-    """`model`, refusing the sizes that `program` does not hold for. `examples` has its traced inputs by name.
-
-    Lower bounds under `least_bound` are not checked.
+    `torch.export` gives every dynamic size a lower bound of 2, to which PyTorch itself does not hold it. Where a
+    program comes from there, `checks_two` is False.
     """
-    traced = [
-        (name, axis, size.node)
-        for name, example in examples.items()
-        for axis, size in (enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)])
-        if isinstance(size, torch.SymInt) and name in model.input_names
-    ]
-    if not traced:
-        return model
-    environment, copies = traced[0][2].shape_env, dict[Value, Value]()
 
-    def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
-        outputs = node.op.apply(*inputs)
-        copies.update(zip(node.outputs, outputs))
-        return outputs
+    def __init__(self, program: Any, checks_two: bool) -> None:
+        traced = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+        given = [x.arg for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
+        examples = [traced[x.name] for x in given if not isinstance(x, ConstantArgument)]
+        nodes = {
+            (position, axis): size.node
+            for position, example in enumerate(examples)
+            for axis, size in (enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)])
+            if isinstance(size, torch.SymInt)
+        }
+        self._sizes: dict[Place, Any] = {place: node.expr for place, node in nodes.items()}
+        self._conditions: list[Any] = []
+        self.may_be_one: set[Place] = set()  # for these, 1 is known to work as 2 does
+        if nodes:
+            environment = next(iter(nodes.values())).shape_env
+            found = [guard.expr for guard in environment.guards]
+            found += [x.expr for asserts in environment.deferred_runtime_asserts.values() for x in asserts]
+            for size, bounds in program.range_constraints.items():
+                if bounds.lower.is_Integer and bounds.lower > (0 if checks_two else 2):
+                    found.append(sympy.Ge(size, bounds.lower, evaluate=False))
+                if bounds.upper.is_Integer and bounds.upper < dims.MAX_SIZE:
+                    found.append(sympy.Le(size, bounds.upper, evaluate=False))
+            own = set().union(*(size.free_symbols for size in self._sizes.values()))
+            self._conditions = [x if x.free_symbols <= own else environment.replace(x) for x in dict.fromkeys(found)]
 
-    def checked(*parameters: Value) -> list[Value]:
-        given = dict(zip(model.input_names, parameters))
+    def telling_one_from_two(self) -> set[Place]:
+        """The sizes that have a condition of their own which holds for only one of those."""
+        return {
+            place
+            for place, size in self._sizes.items()
+            for x in self._conditions
+            if x.free_symbols == {size} and _evaluate(x, {size: 1}) != _evaluate(x, {size: 2})
+        }
+
+    def added_to(self, model: Model, inputs: Sequence[str]) -> Model:
+        """`model`, refusing other sizes. `inputs` names the program's, of which a cut model may lack some."""
+        if not self._sizes:
+            return model
+        copies: dict[Value, Value] = {}
+
+        def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
+            outputs = node.op.apply(*inputs)
+            copies.update(zip(node.outputs, outputs))
+            return outputs
+
+        def checked(*parameters: Value) -> list[Value]:
+            self._check({inputs.index(x.name): x for x in parameters if x.name in inputs})
+            keep_checks()
+            return model.graph.inline(*parameters, visit=copied)
+
+        graph = Graph.trace(model.graph.parameters, checked)
+        tensors = {name: copies.get(x, x) for name, x in model.tensors.items() if x in copies or x.foldable}
+        return Model.of(graph, model.output_names, model.name, model.path, tensors)
+
+    def _check(self, inputs: Mapping[int, Value]) -> None:
         symbols: dict[Any, Dim] = {}
-        labels, sizes = dict[str, str](), []
-        for name, axis, node in sorted(traced, key=lambda x: not x[2].expr.is_Symbol):
-            dim = given[name].ints()[0] if axis is None else given[name].shape[axis]
-            label = sympy.Symbol(name if axis is None else f"{name}.shape[{axis}]")
-            sizes.append((label, dim, node.expr))
-            if len(new := node.expr.free_symbols - symbols.keys()) == 1 and (line := node.expr.as_poly(*new)):
-                slope, offset = line.all_coeffs()  # `torch.export` lets a size be a line in another
-                symbols[line.gen] = (dim - int(offset)) // int(slope)
-                labels[str(line.gen)] = str(label) if node.expr.is_Symbol else f"({(label - offset) / slope})"
+        labels: dict[str, str] = {}
 
         def check(condition: Any) -> None:
             if condition.free_symbols <= symbols.keys():  # the others are about sizes that depend on data
                 shown = re.sub(r"\w+", lambda word: labels.get(word[0], word[0]), str(condition))
                 require(_evaluate(condition, symbols).up, f"PyTorch traced the model only for {shown}")
 
-        for label, dim, expr in sizes:
-            symbols[label] = dim
-            check(sympy.Eq(label, expr, evaluate=False))
-        for condition in dict.fromkeys(_conditions(program, environment, least_bound)):
-            check(condition if condition.free_symbols <= symbols.keys() else environment.replace(condition))
-        keep_checks()
-        return model.graph.inline(*parameters, visit=copied)
-
-    graph = Graph.trace(model.graph.parameters, checked)
-    tensors = {name: copies.get(x, x) for name, x in model.tensors.items() if x in copies or x.foldable}
-    return Model.of(graph, model.output_names, model.name, model.path, tensors)
+        for (position, axis), size in sorted(self._sizes.items(), key=lambda pair: not pair[1].is_Symbol):
+            if x := inputs.get(position):
+                label = sympy.Symbol(x.name if axis is None else f"{x.name}.shape[{axis}]")
+                symbols[label] = dim = x.ints()[0] if axis is None else x.shape[axis]
+                if len(new := size.free_symbols - symbols.keys()) == 1 and (line := size.as_poly(*new)):
+                    slope, offset = line.all_coeffs()  # `torch.export` lets a size be a line in another
+                    symbols[line.gen] = (dim - int(offset)) // int(slope)
+                    labels[str(line.gen)] = str(label) if size.is_Symbol else f"({(label - offset) / slope})"
+                check(sympy.Eq(label, size, evaluate=False))
+        for size in {self._sizes.get(place) for place in self.may_be_one} & symbols.keys():
+            symbols[size] += dims.equal(symbols[size], 1)
+        for condition in self._conditions:
+            check(condition)

@@ -21,6 +21,7 @@ from opsetc.importers.cutting import Cut
 from opsetc.importers.pytorch.names import distinct, named_leaves
 from opsetc.importers.pytorch.tensors import as_tensor
 from opsetc.importers.pytorch.translation import Translation, torch_errors
+from opsetc.relay_ops.core.control_flow import attempt
 
 
 def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None, example: Any = None) -> Model:
@@ -55,11 +56,34 @@ def read_object(source: Any, shapes: Shapes | None = None, cut: Cut | None = Non
     call = Call(module, example)
     flat, dynamic = Flattened(module, call), tuple(_dynamic_axes(*pair, shapes or {}) for pair in call.inputs.items())
     with _evaluating(flat), torch.no_grad():
-        translation = Translation(flat, list(call.inputs.values()), (dynamic,) if any(dynamic) else None)
+        translation = _translated(flat, list(call.inputs.values()), (dynamic,) if any(dynamic) else None)
     require(len(call.output_names) > 0, "the module returns no tensors")
     model = translation.read(list(call.inputs), call.output_names, shapes, cut)
     model.name = type(module).__name__
     return model
+
+
+def _translated(module: Any, examples: list[Any], dynamic_shapes: Any) -> Translation:
+    """PyTorch's choices of memory layout tell a size of 1 from the others, so that a trace holds on one side only.
+
+    A second trace, on the other side, shows whether the module itself tells them apart.
+    """
+    first = Translation(module, examples, dynamic_shapes)
+    if not (places := first.guards.telling_one_from_two()):
+        return first
+    are_ones = any(examples[position].shape[axis] == 1 for position, axis in places)
+    if are_ones:
+        places = {(position, axis) for position, axis in places if examples[position].shape[axis] == 1}
+    others = list(examples)
+    for position, axis in places:
+        x = others[position]
+        others[position] = torch.cat([x, x], axis) if are_ones else x.narrow(axis, 0, 1).clone()
+    second = attempt(lambda: Translation(module, others, dynamic_shapes))
+    if isinstance(second, ModelError) or second.computation != first.computation:
+        return first
+    wide = second if are_ones else first
+    wide.guards.may_be_one = places
+    return wide
 
 
 class Call:

@@ -11,17 +11,17 @@ from typing import Any
 
 import onnx_ir
 import torch
-from torch.export.graph_signature import ConstantArgument, InputKind
 
 from opsetc.errors import ModelError
 from opsetc.graph import require
 from opsetc.graph.model import Model, Shapes
 from opsetc.importers.cutting import Cut
 from opsetc.importers.onnx import read_proto
-from opsetc.importers.pytorch.guards import with_guards
+from opsetc.importers.pytorch.guards import Guards
 from opsetc.importers.pytorch.names import distinct
 
 LONGEST_CAUSE = 600  # characters; the whole of PyTorch's error stays in `__cause__`
+LAYOUT_OPS = ("clone", "contiguous", "alias", "view", "_unsafe_view", "reshape")
 
 
 @contextmanager
@@ -54,8 +54,7 @@ class Translation:
                 source, tuple(arguments), dynamic_shapes=dynamic_shapes, optimize=False, verbose=False
             )
         self._program = self._onnx.exported_program
-        # `torch.export` gives every dynamic size a lower bound of 2, which PyTorch itself does not hold it to.
-        self._least_bound = 3 if isinstance(source, torch.export.ExportedProgram) else 1
+        self.guards = Guards(self._program, checks_two=not isinstance(source, torch.export.ExportedProgram))
         signature = self._program.graph_signature
         changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
         names = ", ".join(repr(name.removeprefix("module.")) for name in changed[:3])
@@ -68,11 +67,18 @@ class Translation:
     ) -> Model:
         """The model, with these names for the inputs and outputs that are not constants."""
         _rename(self._onnx.model, inputs, distinct(outputs, inputs))
-        model = read_proto(self._onnx.model_proto, shapes, cut=cut)
-        traced = {node.name: node.meta.get("val") for node in self._program.graph.find_nodes(op="placeholder")}
-        given = [x.arg for x in self._program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
-        examples = [traced[x.name] for x in given if not isinstance(x, ConstantArgument)]
-        return with_guards(model, self._program, dict(zip(inputs, examples, strict=True)), self._least_bound)
+        return self.guards.added_to(read_proto(self._onnx.model_proto, shapes, cut=cut), inputs)
+
+    @property
+    def computation(self) -> list[Any]:
+        """The ops that do more than lay elements out anew, each with the numbers among its arguments."""
+        return [
+            (node.target, [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float)])
+            for node in self._program.graph.nodes
+            if isinstance(node.target, torch._ops.OpOverload)
+            and node.target.overloadpacket.__name__ not in LAYOUT_OPS
+            and not isinstance(node.meta.get("val"), torch.SymInt)
+        ]
 
 
 def _rename(model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:

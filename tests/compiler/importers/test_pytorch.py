@@ -82,6 +82,29 @@ def test_sizes_that_the_trace_does_not_hold_for_are_refused(source, program, tmp
             run([noise(rows, columns), noise(count)])
 
 
+class Mixer(nn.Conv2d):
+    """Its convolution sees a channels-last tensor, as in ConvNeXt."""
+
+    def forward(self, x):
+        return super().forward(x.permute(0, 3, 1, 2))
+
+
+class Centring(Mixer):
+    def forward(self, x):
+        y = super().forward(x)
+        return y if y.shape[0] == 1 else y - y.mean(0)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_batch_of_one_is_like_others_unless_the_module_says_otherwise(batch):
+    options = {"example": noise(batch, 2, 2, 4), "shapes": {"x": ("batch", 2, 2, 4)}}
+    model = opsetc.read(net := Mixer(4, 4, 2), **options)
+    for x in tensor(1, 2, 2, 4), tensor(3, 2, 2, 4):
+        assert_close(opsetc.interpret(model, [x]), [net(x).detach().numpy()])
+    with pytest.raises(opsetc.Error, match="PyTorch"):
+        opsetc.interpret(opsetc.read(Centring(4, 4, 2), **options), [noise(3 - batch, 2, 2, 4)])
+
+
 def opsetc_command(monkeypatch, *words):
     monkeypatch.setattr(sys, "argv", ["opsetc", *map(str, words)])
     with pytest.raises(SystemExit) as caught:

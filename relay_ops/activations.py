@@ -44,7 +44,7 @@ HSwish = _activation("HSwish", lambda x: x * _hard_sigmoid(x), lambda x: x * np.
 Mish = _activation("Mish", _mish, lambda x: x * np.tanh(np.logaddexp(x, 0)), since=4)
 SoftPlus = _activation("SoftPlus", _soft_plus, lambda x: np.logaddexp(x, 0), since=4)
 SoftSign = _activation("SoftSign", lambda x: x / (maths.absolute(x) + 1.0), lambda x: x / (1 + np.abs(x)), since=9)
-Silu = _activation("Silu", lambda x: maths.times_sigmoid(x, x), lambda x: x / (1 + np.exp(-x)), since=INTERNAL)
+Silu = _activation("Silu", lambda x: x * maths.sigmoid(x), lambda x: x / (1 + np.exp(-x)), since=INTERNAL)
 
 
 @op(since=1)
@@ -95,7 +95,7 @@ class Gelu(Unary):
 
     def scalar(self, x: Expr) -> Expr:
         if self.approximation_mode == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-            return maths.times_sigmoid(x, x * (x * x * (2 * _GELU_SCALE * _GELU_CUBIC) + 2 * _GELU_SCALE))
+            return x * maths.sigmoid(x * (x * x * (2 * _GELU_SCALE * _GELU_CUBIC) + 2 * _GELU_SCALE))
         return x * maths.normal_cdf(x)
 
     def reference(self, x: Array) -> Any:

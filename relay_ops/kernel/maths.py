@@ -35,6 +35,7 @@ _EXPM1_SERIES = (1.0, 0.499992311, 0.166671157, 0.0418902747, 0.0083125066)  # (
 _LN2_HIGH_F64 = float.fromhex("0x1.62e42fee00000p-1")
 _LN2_LOW_F64 = 1.9082149292705877e-10
 _EXPM1_SERIES_F64 = tuple(1 / math.factorial(n) for n in range(1, 14))
+_EXP2_RATIO = (25.0391273, 8.67784595)  # a, b in 2^r = (a + br + r^2) / (a - br + r^2), for |r| <= 1 / 2
 _ERF_NUMERATOR = (1.12837887, 0.310467676, 0.0669286221, 0.00839760541, 0.000300249454)
 _ERF_DENOMINATOR = (1.0, 0.608469939, 0.162178428, 0.0243839938, 0.00211583582, 1.75671284e-05)
 _ERF_SATURATION = 3.9
@@ -212,18 +213,18 @@ def tanh(x: Expr) -> Expr:
     return let(expm1(minimum(x * 2.0, 20.0 if x.dtype == "float32" else 40.0)), lambda e: e / (e + 2.0))
 
 
-@_for_f32(lambda x: exp(-x) + 1.0)
-def _inverse_sigmoid(x: Expr) -> Expr:
-    """1 + e^-x. At the ends of the clamp, the power of two is 0 or infinity."""
-    return _with_reduced_argument(-clamp(x, -89.0, 88.0), lambda n, q: (q + 1.0) * _power_of_two(n) + 1.0)
-
-
-def times_sigmoid(factor: Scalar, x: Expr) -> Expr:
-    return factor / _inverse_sigmoid(x)
-
-
+@_for_f32(lambda x: 1.0 / (exp(-x) + 1.0))
 def sigmoid(x: Expr) -> Expr:
-    return times_sigmoid(1.0, x)
+    """With e^-x = 2^n 2^r, and 2^r as a ratio of two quadratics, which shares the division that is needed anyway.
+
+    At the ends of the clamp, 2^n is 0 or infinity.
+    """
+    names, (constant, linear) = Names(), _EXP2_RATIO
+    exponent = names.add(clamp(x * -math.log2(math.e), -127.0, 128.0))
+    shifted = names.add(exponent + (ROUNDER + 127))
+    r = names.add(exponent - (shifted - (ROUNDER + 127)))
+    above, below = (r + linear) * r + constant, names.add((r - linear) * r + constant)
+    return names.around(below / (above * (shifted.bitcast("uint32") << 23).bitcast("float32") + below))
 
 
 @f32_or_libm

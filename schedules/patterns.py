@@ -34,6 +34,7 @@ SHORTEST_FILTERED_LINE = 16
 LONGEST_TRANSPOSED = 128  # list that is searched beside others
 MOST_RANKED = 512  # of a row's best elements; the work grows with their square
 MOST_TAPS = 16  # of one sample of an image, whose code is unrolled
+MOST_INTERLEAVED = 4
 ENTRIES = 256  # of a table of bytes
 
 
@@ -182,6 +183,12 @@ def _moves_last_axis(node: Node) -> bool:
     return is_moved and not any(dims.certain(shape[axis] < SHORTEST_SIDE) for axis in (-1, joined[-1]))
 
 
+def _interleaves(node: Node) -> bool:
+    (result,) = node.outputs
+    is_stack = result.rank > 1 and result.shape[-1] == len(node.inputs) and all(x.shape[-1] == 1 for x in node.inputs)
+    return is_stack and 1 < len(node.inputs) <= MOST_INTERLEAVED and result.dtype != "bool"
+
+
 def _is_transpose(node: Node) -> bool:
     return bool(order_of(node.outputs[0]))
 
@@ -223,6 +230,7 @@ WRITE_CACHE = Pattern(
     ("injective",), lambda node: isinstance(node.op, WriteCache), inlines_producers=True, is_injective=True
 )
 CONCAT = Pattern(("concat",), inlines_producers=True, is_injective=True)
+INTERLEAVE = replace(CONCAT, accepts=_interleaves)
 APPEND = Pattern(("append",), inlines_producers=True, is_injective=True)
 PAD = Pattern(("pad",), inlines_producers=True, is_injective=True)
 INJECTIVE = Pattern(("injective", "elementwise"), inlines_producers=True, is_inlinable=True, is_injective=True)

@@ -20,6 +20,7 @@ from opsetc.relay_ops.core.elementwise import Elementwise
 from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.core.movement import (
     Concat,
+    Crop,
     Transpose,
     arange,
     concat,
@@ -28,14 +29,15 @@ from opsetc.relay_ops.core.movement import (
     narrow,
     order_of,
     pad,
+    stack,
     take,
     transpose,
 )
 from opsetc.relay_ops.core.reductions import Reduce
-from opsetc.relay_ops.core.shapes import View, reshape, static_ints
+from opsetc.relay_ops.core.shapes import View, reshape, static_ints, unsqueeze
 from opsetc.relay_ops.core.windows import pads_of, windows_of
 from opsetc.relay_ops.opset.sort import MOST_SWAPPED, Best
-from opsetc.schedules.patterns import FEW_CHANNELS
+from opsetc.schedules.patterns import FEW_CHANNELS, INTERLEAVE, MOST_INTERLEAVED
 
 MOST_SHIFTS = 16  # whose crops and sums still fit one kernel
 SHIFTED_SUM_COST = 4  # of one element, in multiply-adds of vectors (Zen 5)
@@ -163,6 +165,37 @@ def search_along_rows(node: Node, context: Context) -> Sequence[Value] | Skip:
     batch, length, columns = x.shape
     results = node.op.apply(reshape(move_axis(x, 1, 2), [batch * columns, length, 1]), k)
     return [move_axis(reshape(y, [batch, columns, y.shape[1]]), 2, 1) for y in results]
+
+
+@kernel_forms.rule(Transpose)
+def shuffle_by_interleaving(node: Node, context: Context) -> Value | Skip:
+    """A shuffle of channels stacks their groups, which often come from a concatenation that is then not needed."""
+    (x, _), (result,) = node.inputs, node.outputs
+    if context.backend.options.gpu or order_of(result) != (*range(x.rank - 2), x.rank - 1, x.rank - 2):
+        return Skip("it does not swap the last two axes on a CPU")
+    *rows, groups, size = x.shape
+    if not (isinstance(x.op, View) and x.inputs[0].shape == (*rows, groups * size) and x.rank > 3):
+        return Skip("its input is not a tensor whose channels are split into groups")
+    if not (isinstance(groups, int) and 1 < groups <= MOST_INTERLEAVED and dims.certain(size >= groups)):
+        return Skip("its groups are too many, or too small")
+    whole = x.inputs[0]
+    if isinstance(whole.op, Concat) and all(part.shape == (*rows, size) for part in whole.inputs):
+        return stack(whole.inputs, -1)
+    return concat([narrow(unsqueeze(whole, -1), -2, i * size, size) for i in range(groups)], -1)
+
+
+@kernel_forms.rule(Crop)
+def crop_before_interleaving(node: Node, context: Context) -> Value | Skip:
+    """When shuffled channels are split again, each piece is interleaved by itself, and the whole is never stored."""
+    (x, starts, _, steps), (result,) = node.inputs, node.outputs
+    stacked = x.inputs[0] if isinstance(x.op, View) else x
+    if not (stacked.node and INTERLEAVE.matches(stacked.node) and stacked.shape[:-2] == x.shape[:-1] and x.rank):
+        return Skip("its input is not interleaved channels")
+    start, size, groups = starts.ints()[-1], result.shape[-1], len(stacked.inputs)
+    is_of_channels = result.shape[:-1] == x.shape[:-1] and all(step == 1 for step in steps.ints())
+    if not (is_of_channels and stacked.rank == x.rank + 1 and start % groups == 0 and size % groups == 0):
+        return Skip("it does not take the same channels of every group")
+    return reshape(concat([narrow(y, -2, start // groups, size // groups) for y in stacked.inputs], -1), result.shape)
 
 
 @kernel_forms.rule(Concat)

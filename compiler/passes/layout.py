@@ -112,7 +112,10 @@ def merge_transposes(node: Node, context: Context) -> Value | Skip:
 @layout.rule(View)
 @climbing
 def view_before_transpose(node: Node, context: Context) -> Value | Skip:
-    """Possible when the view only splits axes, or joins axes that the transpose keeps together."""
+    """Possible when the view only splits axes, or joins axes that the transpose keeps together.
+
+    A shuffle of channels also swaps those. That part of the transpose stays in front, so that channels remain last.
+    """
     x, shape = node.inputs[0], node.outputs[0].shape
     order = order_of(x)
     if not order:
@@ -120,19 +123,26 @@ def view_before_transpose(node: Node, context: Context) -> Value | Skip:
     if not (pairs := _matching_axes(x.shape, shape)):
         return Skip("its sizes cannot be matched with those of its input")
     kept = [axis for axis in range(x.rank) if x.inputs[0].shape[axis] != 1]
-    blocks = []
+    blocks, shuffle = [], list(range(x.rank))
     for old, new in pairs:
         places = [kept.index(order[axis]) for axis in old if x.shape[axis] != 1]
-        if places != list(range(places[0], places[0] + len(places))):
+        if sorted(places) != list(range(min(places), min(places) + len(places))):
             return Skip("it joins axes that the transpose parts")
-        blocks.append((places[0], new))
+        for place, origin in zip(sorted(places), places):
+            shuffle[kept[place]] = kept[origin]
+        blocks.append((min(places), new))
     # Leading axes of size 1 stay in front, as a batch of one does.
     leading = next(axis for axis, size in enumerate(shape) if size != 1)
     inner = [
         *range(leading),
         *(axis for _, new in sorted(blocks, key=lambda x: x[0]) for axis in new if axis >= leading),
     ]
-    return transpose(reshape(x.inputs[0], [shape[axis] for axis in inner]), np.argsort(inner).tolist())
+    source = x.inputs[0]
+    if shuffle != sorted(shuffle):
+        if len(shape) < 3 or inner != [0, *range(2, len(shape)), 1] or shuffle[:-2] != sorted(shuffle)[:-2]:
+            return Skip("it joins axes that the transpose swaps, other than in a shuffle of channels")
+        source = transpose(source, shuffle)
+    return transpose(reshape(source, [shape[axis] for axis in inner]), np.argsort(inner).tolist())
 
 
 def _matching_axes(a: Shape, b: Shape) -> list[tuple[range, range]] | None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rich.console import Console
 from rich.table import Table
@@ -38,7 +38,8 @@ OPERANDS = {
     **dict.fromkeys(["sdot", "sudot"], "v14.16b, v15.4b[1]"),
     **dict.fromkeys(["smmla", "usmmla"], "v14.16b, v15.16b"),
 }
-SAME_WORK = {"smlal2": "smlal", "usdot": "sudot"}
+SAME_WORK = {**dict.fromkeys(["smlal2", "smull", "smull2"], "smlal"), "usdot": "sudot"}
+PRODUCTS = r"ld|fmla|smlal|smull|\w+dot|\w+mmla|[su](add|sub)[lw]|[su]shll"  # with their loads and widening
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,14 @@ class Loop:
         """Loads from the stack and stores to it."""
         is_frame = not any(re.match(r"\w+\s+x29,", line) for line in self.instructions)  # or else it walks an operand
         return sum("[sp" in line or (is_frame and "[x29, #-" in line) for line in self.instructions)
+
+    @property
+    def without_epilogue(self) -> Self:
+        """A GEMM's loop over its depth has none. The loop of a small window, which is written out, has it all."""
+        if not any(line.startswith("st") for line in self.instructions):
+            return self
+        kept = (x for x in self.instructions if re.match(PRODUCTS, x) or not re.match(r"st|\S+\s+[vq]\d", x))
+        return type(self)(tuple(kept))
 
     def share_of_peak(self, core: str) -> float:
         name = statistics.mode(name for name, _ in self.multiply_adds)
@@ -143,9 +152,13 @@ def main() -> None:
             rows[f"{kind}: {workload}" if arguments.layers else kind].append(loops)
     for core in arguments.core or [arguments.target]:
         table = Table("Kind", "Layers", "With spills", "Main loop: median", "Worst", "Any loop: worst", box=None)
+        table.add_column("Without epilogue: median")
+        table.add_column("Worst")
         for name, layers in sorted(rows.items()):
             shares = [[loop.share_of_peak(core) for loop in loops] for loops in layers]
             figures = statistics.median(x[0] for x in shares), min(x[0] for x in shares), min(map(min, shares))
+            bare = [loops[0].without_epilogue.share_of_peak(core) for loops in layers]
+            figures += statistics.median(bare), min(bare)
             spilling = sum(any(loop.spills for loop in loops) for loops in layers)
             table.add_row(name, str(len(layers)), str(spilling), *(f"{share:.0%}" for share in figures))
         Console().print(f"Estimated share of the peak of {core}, for code compiled for {arguments.target}", table)

@@ -53,7 +53,8 @@ class AArch64(Cpu):
         return {"kind": "llvm", "mtriple": self.triple, "mcpu": self.model, "mattr": attributes}
 
 
-_COSTS = CpuCosts(left_load=0.2)  # a load of four lanes, where x86 broadcasts from memory within the multiply-add
+# A load is an instruction of its own, where on x86 it goes within a multiply-add, and the cores are narrower.
+_COSTS = CpuCosts(left_load=0.2, window_load=0.6, window_pressure=0.01, window_steps=400)
 BASELINE = AArch64(
     "aarch64", "generic", ("neon",), lanes=4, registers=32, l1_bytes=32 << 10, l2_bytes=256 << 10, costs=_COSTS
 )

@@ -92,6 +92,8 @@ class CpuCosts:
     window_load: float = 0.2
     window_output: float = 2
     window_pressure: float = 0.06  # times the square of the outputs in registers
+    # The multiply-adds in a tile of several lines, which are all written out. Longer code is slower on Zen 5.
+    window_steps: float = field(default=200, metadata=FIXED)
     window_order: float = 2  # for an output, if channels go in blocks through what is not in cache, or the reverse
 
     # Line buffering, as shares of the arithmetic's time

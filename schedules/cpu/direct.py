@@ -149,6 +149,8 @@ class Direct(ProductAlgorithm):
         if not (self.copies_rows or self.uses_lines(layer, cpu)):
             pointer = costs.row_pointer_axis * len(layer.axes) + costs.padding_test * layer.taps * layer.is_padded
             overhead += panel_count * self.chunks * self.rows * pointer
+        if cpu.multiplies_by_lane and layer.is_strided:  # its loads bring one or two lanes, and not four
+            overhead += costs.left_load * steps * self.rows * panel_count
         products = steps * row_cycles(cpu, self.rows, self.vectors, all_vectors, micro_kernel)
         compute = count * (
             products * (1 - self._skipped_share(layer)) + overhead + self.extra_cycles(layer, all_vectors, options)

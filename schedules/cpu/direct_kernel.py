@@ -23,15 +23,18 @@ from opsetc.schedules.cpu.long_sums import LongSums
 from opsetc.schedules.cpu.loops import smaller, tile_rows, vectors
 from opsetc.schedules.cpu.register_tile import (
     CACHE_LINE,
+    STEPS_A_LOAD,
     MatrixTile,
     PairedTile,
     Prefetcher,
     RegisterTile,
+    hidden_count,
     panels,
     prefetcher,
 )
-from opsetc.schedules.layer import Product
+from opsetc.schedules.layer import Product, is_unit
 from opsetc.schedules.long_products import may_be_long
+from opsetc.schedules.patterns import FEW_CHANNELS
 
 if TYPE_CHECKING:
     from opsetc.schedules.cpu.direct import Direct
@@ -148,8 +151,8 @@ class DirectKernel:
         long_sums = self.totals and LongSums(tile, self.totals.at(slot), self.depth, chunk * weights.shape[0])
         previous = rows_of(number - 1) if self.choice.overlaps else row_of
         store_previous = functools.partial(self._store_row, partial, group, previous, panel, columns)
-        for left, first, steps in self._runs(group, row_of, number, chunk):
-            right = weights.view([steps, weights.shape[1]], None, first * weights.shape[1])
+        for left, first, steps, spacing in self._runs(group, row_of, number, chunk):
+            right = weights.view([steps, weights.shape[1]], [spacing * weights.shape[1], 1], first * weights.shape[1])
             if operands.is_scaled:
                 steps -= trailing_words(micro_kernel)
                 self._start_block(tile, left, right, steps)
@@ -219,13 +222,13 @@ class DirectKernel:
 
     def _runs(
         self, group: Int, row_of: Callable[[Int], Int], tile: Int, chunk: Int
-    ) -> Iterator[tuple[list[Tensor], Int, Dim]]:
-        """For each source and tap: the rows' channels, the first step in the weights, and the number of steps."""
+    ) -> Iterator[tuple[list[Tensor], Int, Dim, Dim]]:
+        """For each source and tap: the rows' channels, and the first, the number and the spacing of the steps."""
         code, axes, operands = self.code, self.product.axes, self.operands
         sources, kernel = operands.sources(group), [axis.kernel for axis in axes]
         if self.converted:
             rows = [self.converted.at(tile, chunk, row) for row in range(self.choice.rows)]
-            yield rows, 0, operands.runs[0] // operands.micro_kernel.depth
+            yield rows, 0, operands.runs[0] // operands.micro_kernel.depth, 1
             return
         if self.is_linear:
             *line, along = self._position(row_of(0))
@@ -234,13 +237,16 @@ class DirectKernel:
             pixels = [self._position(row_of(row)) for row in range(self.choice.rows)]
         corners = [[n, *(axis.source(i, 0) for axis, i in zip(axes, position))] for n, *position in pixels]
         padded = [i for i, axis in enumerate(axes) if axis.is_padded]
+        if self._takes_taps_as_lanes(sources):
+            yield from self._runs_of_taps(sources[0], corners)
+            return
         # Integer zeros add nothing, so a tap that lies in the padding for the whole tile can be left out.
         skips_padding = padded and self.product.layer.is_integer and not (operands.fill or self.choice.overlaps)
         done: Dim = 0
         for source, run in zip(sources, operands.runs):
             steps = run // operands.micro_kernel.depth
             starts = [code.index(source.offset([*corner, chunk * run])) for corner in corners]
-            for taps in code.grid(*kernel):
+            for taps in self._short_loops(kernel, steps):
                 reach = [tap * axis.dilation for tap, axis in zip(taps, axes)]
                 shift = code.index(dot(reach, source.strides[1:]))
                 left = [source.view([run], source.strides[-1:], start + shift) for start in starts]
@@ -255,8 +261,34 @@ class DirectKernel:
                     left = [code.either(test, row, outside) for test, row in zip(inside, left)]
                 first = code.index(dot(taps, contiguous_strides(kernel)) * steps + done)
                 with code.when(functools.reduce(operator.or_, inside)) if skips_padding else nullcontext():
-                    yield left, first, steps
+                    yield left, first, steps, 1
             done += math.prod(kernel) * steps
+
+    def _short_loops(self, extents: list[int], steps: Dim) -> Iterator[tuple[Int, ...]]:
+        """Round a few steps of lanes, LLVM would unroll them, hoist their weights out of the tiles, and spill."""
+        is_hidden = self.cpu.multiplies_by_lane and dims.certain(steps < STEPS_A_LOAD)
+        return self.code.grid(*(hidden_count(self.code, n) if is_hidden and n > 1 else n for n in extents))
+
+    def _takes_taps_as_lanes(self, sources: list[Tensor]) -> bool:
+        """Whether a first layer has too few channels for a load of lanes, where a line of its window has more."""
+        layer, source = self.product.layer, sources[0]
+        is_plain = len(sources) == self.chunks == layer.axes[-1].dilation == 1 and not (layer.is_padded or self.totals)
+        is_thin = layer.taps > 1 and isinstance(source.shape[-1], int) and source.shape[-1] <= FEW_CHANNELS
+        is_adjacent = source.strides[-2:] == (source.shape[-1], 1) or is_unit(source.strides[-2])
+        return self.cpu.multiplies_by_lane and is_plain and is_thin and is_adjacent
+
+    def _runs_of_taps(self, source: Tensor, corners: list[list[Int]]) -> Iterator[tuple[list[Tensor], Int, Dim, Dim]]:
+        """A run is a line of the window: of all channels if those are last, and otherwise of one."""
+        code, (*outer, last), channels = self.code, self.product.axes, int(source.shape[-1])
+        planes = 1 if is_unit(source.strides[-1]) else channels
+        length, depth = last.kernel * channels // planes, self.operands.micro_kernel.depth
+        starts = [code.index(source.offset([*corner, 0])) for corner in corners]
+        for *taps, plane in self._short_loops([*(axis.kernel for axis in outer), planes], length // depth):
+            reach = [*(tap * axis.dilation for tap, axis in zip(taps, outer)), 0, plane]
+            shift = code.index(dot(reach, source.strides[1:]))
+            line = dot(taps, contiguous_strides([axis.kernel for axis in outer]))
+            first = code.index(line * (last.kernel * channels // depth) + plane)
+            yield [source.view([length], None, start + shift) for start in starts], first, length // depth, planes
 
     def _prefetchers(self, left: Tensor, place: tuple[Int, Int, Int], tile: Int, first: Int) -> list[Prefetcher]:
         code, layer, weights, result = self.code, self.product.layer, self.operands.weights.at(*place), []

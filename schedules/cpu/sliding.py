@@ -20,9 +20,6 @@ from opsetc.schedules.products import convolution_product
 from opsetc.schedules.site import Site
 from opsetc.schedules.typical_sizes import typical
 
-# The multiply-adds of a tile of several lines, which are all written out. Longer code is slower on Zen 5, unless
-# vectors of several pixels would otherwise need a load for each.
-MOST_STEPS, MOST_STEPS_FOR_FEW_CHANNELS = 200, 400
 BLOCK_BYTES = 256  # of each pixel in a block of channels. With fewer, wide pixels use few sets of the cache (Zen 5).
 PIECE = 256  # vectors of a long line in one task
 
@@ -45,14 +42,16 @@ class Sliding(Algorithm[Layer]):
         *outer, axis = layer.axes
         taps, weights = taps_at_once(axis, layer.channels[0]), 1
         if self.lines > 1:
-            most = MOST_STEPS if _vectors(layer, options).pixels == 1 else MOST_STEPS_FOR_FEW_CHANNELS
+            # Vectors of several pixels gain more, since they would otherwise need a load for each multiply-add.
+            most = options.cpu.costs.window_steps * min(_vectors(layer, options).pixels, 2)
             is_short = self.lines * self.run * layer.depth <= most
             if not (len(outer) == 1 and is_short and taps == axis.kernel and self.lines <= layer.sizes[0]):
                 return False
-            weights = max(map(len, uses_of(outer[0], self.lines, outer[0].kernel).values()))
+            weights = min((self.lines - 1) * outer[0].stride // outer[0].dilation + 1, outer[0].kernel)
         widens = (micro_kernel := lane_kernel(layer.dtype, options.cpu)).left != micro_kernel.sums
         sums = self.lines * self.run * (3 if widens else 1)  # two each, and room for a long epilogue
-        return sums + weights * taps + 2 <= options.cpu.registers
+        spares = 5 if options.cpu.multiplies_by_lane else 2  # there, constants need registers too
+        return sums + weights * taps + spares <= options.cpu.registers
 
     def cycles(self, layer: Layer, options: Options) -> float:
         (*outer, axis), cpu, costs = layer.axes, options.cpu, options.cpu.costs
@@ -61,7 +60,7 @@ class Sliding(Algorithm[Layer]):
         height = layer.sizes[-2] if outer else 1
         shared = len(uses_of(outer[0], self.lines, outer[0].kernel)) / outer[0].kernel if outer else 1
         inputs = len(uses_of(axis, self.run, taps, vectors.pixels)) * passes * shared
-        loads, outputs = inputs + self.lines * layer.depth, self.lines * self.run
+        loads, outputs = inputs + layer.depth * (self.lines if layer.channels[0] > 1 else 1), self.lines * self.run
         busiest = max(outputs * layer.depth / cpu.fma_units, loads / cpu.loads_a_cycle, cpu.fma_latency * layer.depth)
         extra = costs.window_load * loads + costs.window_line * passes * shared
         extra += costs.window_output * outputs + costs.window_pressure * self.run**2

@@ -6,10 +6,12 @@ channels can go through a whole strip of lines before the next, so that shared l
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -24,7 +26,7 @@ from opsetc.relay_ops.kernel.summation import BLOCK, BlockedSum
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.schedules.cpu.instructions import multiply
 from opsetc.schedules.cpu.loops import smaller, vectors
-from opsetc.schedules.cpu.register_tile import micro_kernel_for
+from opsetc.schedules.cpu.register_tile import hidden_count, micro_kernel_for
 from opsetc.schedules.site import Site
 from opsetc.schedules.sliding_windows import blocked_taps, group_shape, taps_by_outputs
 from opsetc.schedules.typical_sizes import typical
@@ -36,6 +38,9 @@ MOST_UNROLLED_STEPS = 24  # taps times the inputs of a group
 TAPS_A_TRIP = 4  # of the loop over a longer window
 MOST_SHARED_INPUTS = 4  # of a group, for which a vector that is loaded may stay in its register
 MOST_EDGE_RUNS = 3  # runs that touch a static border get code of their own, with the tests resolved
+
+Weights: TypeAlias = Callable[[int], list[Expr]]  # loads those of some taps along a line, for one input of a group
+Taker: TypeAlias = tuple[list[Variable], Weights]  # a line of a tile's sums, and what it multiplies a line of inputs by
 
 
 def lane_kernel(dtype: str, cpu: Cpu) -> MicroKernel:
@@ -109,6 +114,11 @@ class Run(NamedTuple):
     length: int  # in vectors
     is_guarded: bool  # it may cross a border, so its vectors keep to one pixel
 
+    @property
+    def is_tested(self) -> bool:
+        """Whether it finds the border only at run time."""
+        return self.is_guarded and not isinstance(self.start, int)
+
 
 class Channels(NamedTuple):
     number: Int  # of the vector in a pixel
@@ -165,7 +175,12 @@ class SlidingKernel:
             with nullcontext() if end is None else code.when(lift(line < end)):
                 for run in self._runs(part):
                     for channels in self._channels(block, run):
-                        self._tile(index, line, end if self.lines > 1 else None, run, channels)
+                        if self.lines > 1 and not run.is_tested:  # runs with tests are few, and their code is long
+                            self._tile_of_lines(index, line, end, run, channels)
+                            continue
+                        lines = self.lines if end is None or self.lines == 1 else smaller(end - line, self.lines)
+                        for i in code.loop(lines):
+                            self._tile_of_one_line([*index, line + i], run, channels)
 
     def _runs(self, part: tuple[Int, Int] | None) -> Iterator[Run]:
         code, axis, run, pixels = self.code, self.axis, self.run, self.vectors.pixels
@@ -209,87 +224,85 @@ class SlidingKernel:
                 with code.when(lift(number < count)) if count % self._block else nullcontext():
                     yield Channels(number, code.index(first), lanes)
 
-    def _tile(self, index: Sequence[Int], line: Int, end: Int | None, run: Run, channels: Channels) -> None:
+    def _tile_of_lines(self, index: Sequence[Int], line: Int, end: Int | None, run: Run, channels: Channels) -> None:
         """Lines from `end` on are left out, and so are the inputs that only they need."""
         code, down = self.code, self.down
-        start = identity(self.kind, self.sum_type).broadcast(channels.lanes)
-        totals = [[code.variable(start) for _ in range(run.length)] for _ in range(self.lines)]
+        totals = [self._totals(run, channels) for _ in range(self.lines)]
+        limit = down.size if end is None else smaller(down.source(end - 1, down.kernel), down.size)
+        # Where lines are further apart than an address can reach, LLVM would keep a pointer for many of their pixels.
+        one = hidden_count(code, 1) if self.site.cpu.multiplies_by_lane else 1
+        weights = [self._weights_of([k], 0, self.taps, channels) for k in range(down.kernel)]
+        if self.inputs == 1:  # a line of the window then stays in registers, from its first use to its last
+            weights = list(map(functools.cache, weights))
+        for distance, users in uses_of(down, self.lines, down.kernel).items():
+            position = code.index(down.source(line, 0) + distance * one)
+            for _, k in users if self.inputs == 1 else ():
+                weights[k](0)  # outside the branch
+            with code.when(lift(position >= 0) & (position < limit)):
+                takers = [(totals[j], weights[k]) for j, k in users]
+                self._add(takers, self._line([*index, position]), 0, self.taps, run, channels)
+            for j in (j for j, k in users if k == down.kernel - 1):
+                with code.when(lift(line + j < end)) if j and end is not None else nullcontext():
+                    self._store(totals[j], [*index, line + j * one], run, channels)
+
+    def _tile_of_one_line(self, index: Sequence[Int], run: Run, channels: Channels) -> None:
+        code, totals, windows = self.code, self._totals(run, channels), [*self.outer, self.down]
         is_by_lines = self.axis.kernel <= BLOCK  # counting the taps of a short line would cost as much as adding them
         block = BLOCK // (self.axis.kernel if is_by_lines else self.taps)
-        cells, terms = [total.cell for total in totals[0]], blocked_taps(self.site.anchor)
+        cells, terms = [total.cell for total in totals], blocked_taps(self.site.anchor)
         sums = BlockedSum(code, self.kind, cells, terms, channels.lanes, block)
-        if self.lines > 1:
-            limit = down.size if end is None else smaller(down.source(end - 1, down.kernel), down.size)
-            for distance, users in uses_of(down, self.lines, down.kernel).items():
-                position = code.index(down.source(line, 0) + distance)
-                with code.when(lift(position >= 0) & (position < limit)):
-                    takers = [(totals[j], [k]) for j, k in users]
-                    self._add(takers, self._line([*index, position]), 0, self.taps, run, channels)
-                for j in (j for j, k in users if k == down.kernel - 1):
-                    with code.when(lift(line + j < end)) if j and end is not None else nullcontext():
-                        self._store(totals[j], [*index, line + j], run, channels)
-            return
-        windows = [*self.outer, down]
         padded = [i for i, window in enumerate(windows) if window.is_padded]
+        trips, rest = divmod(self.axis.kernel, self.taps)
+
+        def add(line: Tensor, taps: Sequence[Int], tap: Int, count: int) -> None:
+            self._add([(totals, self._weights_of(taps, tap, count, channels))], line, tap, count, run, channels)
+
         for taps in code.grid(*(window.kernel for window in windows)):
-            place = [code.index(window.source(i, tap)) for window, i, tap in zip(windows, [*index[1:], line], taps)]
+            place = [code.index(window.source(i, tap)) for window, i, tap in zip(windows, index[1:], taps)]
             with code.when(is_inside(place, self.x.shape[1:], padded)):
-                source, (trips, rest) = self._line([index[0], *place]), divmod(self.axis.kernel, self.taps)
+                line = self._line([index[0], *place])
                 for trip in code.loop(trips):
-                    self._add([(totals[0], taps)], source, trip * self.taps, self.taps, run, channels)
+                    add(line, taps, trip * self.taps, self.taps)
                     if not is_by_lines:
                         sums.step()
-                self._add([(totals[0], taps)], source, trips * self.taps, rest, run, channels)
+                add(line, taps, trips * self.taps, rest)
                 if is_by_lines:
                     sums.step()
         sums.finish()
-        self._store(totals[0], [*index, line], run, channels)
+        self._store(totals, index, run, channels)
+
+    def _totals(self, run: Run, channels: Channels) -> list[Variable]:
+        start = identity(self.kind, self.sum_type).broadcast(channels.lanes)
+        return [self.code.variable(start) for _ in range(run.length)]
+
+    def _weights_of(self, taps: Sequence[Int], tap: Int, count: int, channels: Channels) -> Weights:
+        """`count` from `tap` on, in the line of the window at `taps`. A pooling has none."""
+        table = self.weights and self.weights.at(channels.number, *taps)
+        return lambda source: [
+            self.code.let(table.vector([tap + k, source, 0], channels.lanes)) for k in range(count) if table
+        ]
 
     def _line(self, index: Sequence[Int]) -> Tensor:
         if self.ring:
             return self.x.at(0, self.code.index(unravel(index[-1], [0, self.ring])[1]))
         return self.x.at(*index)
 
-    def _add(
-        self,
-        takers: Sequence[tuple[list[Variable], Sequence[Int]]],
-        line: Tensor,
-        tap: Int,
-        count: int,
-        run: Run,
-        channels: Channels,
-    ) -> None:
-        """Add `count` taps from `tap` on. Each input is loaded once, for all the outputs that it reaches.
-
-        A taker is the totals of one line of outputs, with the taps of the other axes under which `line` lies for it.
-        """
-        code, axis, lanes = self.code, self.axis, channels.lanes
+    def _add(self, takers: list[Taker], line: Tensor, tap: Int, count: int, run: Run, channels: Channels) -> None:
+        """Add `count` taps from `tap` on. Each input is loaded once, for all the outputs that it reaches."""
+        code, axis = self.code, self.axis
         corner = code.index(axis.source(run.start, tap))
         row = line.at(corner, channels.first // self.outputs * self.inputs)
         uses = uses_of(axis, run.length, count, 1 if run.is_guarded else self.vectors.pixels)
-        is_tested = run.is_guarded and not isinstance(run.start, int)
-        if run.is_guarded and not is_tested:
+        if run.is_guarded and not run.is_tested:
             uses = {distance: users for distance, users in uses.items() if 0 <= corner + distance < axis.size}
         for source in self._sources() if uses else ():
-            weights = [
-                [
-                    code.let(self.weights.vector([channels.number, *taps, tap + k, source, 0], lanes))
-                    for k in range(count)
-                ]
-                for _, taps in takers
-                if self.weights
-            ]
+            lines = [(totals, weights(source)) for totals, weights in takers]
             for distance, users in uses.items():
-                with code.when(is_inside([corner + distance], [axis.size])) if is_tested else nullcontext():
-                    element = code.let(self._elements(row, distance * line.strides[0], source, lanes))
-                    for j, (totals, _) in enumerate(takers):
-                        for i, k in users:
-                            if weights:
-                                totals[i].set(
-                                    multiply(self.site.cpu, self.micro_kernel, element, weights[j][k]) + totals[i]
-                                )
-                            else:
-                                totals[i].set(combine(self.kind, totals[i], element))
+                with code.when(is_inside([corner + distance], [axis.size])) if run.is_tested else nullcontext():
+                    element = code.let(self._elements(row, distance * line.strides[0], source, channels.lanes))
+                    for (totals, factors), (i, k) in itertools.product(lines, users):
+                        term = multiply(self.site.cpu, self.micro_kernel, element, factors[k]) if factors else element
+                        totals[i].set(term + totals[i] if factors else combine(self.kind, totals[i], term))
 
     def _sources(self) -> Iterator[int]:
         """The inputs of a group, each behind a branch that is always taken.
@@ -321,10 +334,9 @@ class SlidingKernel:
         code, site = self.code, self.site
         first = code.index(dot([*index, run.start], contiguous_strides(self.shape[:-1])))
         pixels = 1 if run.is_guarded else self.vectors.pixels
-        is_tested = run.is_guarded and not isinstance(run.start, int)
         for i, total in enumerate(totals):
             result = total.astype(site.anchor.outputs[0].dtype)
-            with code.when(lift(run.start + i < self.axis.count)) if is_tested and i else nullcontext():
+            with code.when(lift(run.start + i < self.axis.count)) if run.is_tested and i else nullcontext():
                 if pixels > 1:
                     site.store_rows(first + i * pixels, result)
                 else:

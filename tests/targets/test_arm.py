@@ -168,6 +168,27 @@ def test_attention(is_dynamic):
 
 
 @needs_qemu
+@settings(max_examples=6)
+@given(windows(kernels=(3, 2, 5)), st.sampled_from([3, 1, 6]), st.booleans(), st.booleans(), targets)
+def test_first_layers_take_taps_as_lanes(axes, channels, is_planar, is_dynamic, target):
+    x, weights = noise(2, *(axis.size for axis in axes), channels), noise(1, 14, channels, *(x.kernel for x in axes))
+    x = np.moveaxis(x, -1, 1).copy() if is_planar else x
+
+    def build(x):
+        return convolve(channels_last(x) if is_planar else x, constant(weights), axes)
+
+    shapes = {0: ["n", *x.shape[1:]]} if is_dynamic else None
+    check_candidates(build, x, algorithm="direct", target=target, shapes=shapes, seed=channels)
+
+
+@needs_qemu
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(1, 3, 1), (2, 3, 2), (10, 5, 1), (10, 3, 2)])
+def test_depthwise_tiles_of_several_lines(channels, kernel, stride):
+    build, arrays, _ = layer([Window(size, kernel, stride, 1, 1, 2) for size in (9, 41)], 1, 1, channels)
+    check_candidates(build, *arrays, algorithm="depthwise", where={"lines": 2}, target="cortex-a76", seed=channels)
+
+
+@needs_qemu
 def test_bands_from_an_image_with_channels_first():
     def build(x):
         x = convolve(channels_last(x), constant(noise(1, 34, 3, 3, 3)), [Window(n, 3, 2) for n in (81, 75)])
@@ -257,6 +278,19 @@ def convolution_model(size, kernel, stride, channels, columns):
     return model_of(build, *arrays)
 
 
+def first_layer(columns):
+    weights, axes = constant(noise(1, columns, 3, 3, 3)), [Window(224, 3, 2, 1, 1, 1)] * 2
+    return model_of(lambda x: convolve(channels_last(x), weights, axes), noise(1, 3, 224, 224))
+
+
+def depthwise_model(size, kernel, channels):
+    weights, axes = (
+        constant(noise(channels, 1, 1, kernel, kernel)),
+        [Window(size, kernel, 1, 1, *[kernel // 2] * 2)] * 2,
+    )
+    return model_of(lambda x: Clamp(0, 6)(convolve(x, weights, axes) + noise(channels)), noise(1, size, size, channels))
+
+
 # Layers of MiniLM, ResNet and MobileNet v2.
 ESTIMATED = [
     ("GEMM and 1x1", lambda: model_of(lambda x: MatMul()(x, noise(384, 384)), noise(40, 384))),
@@ -266,6 +300,8 @@ ESTIMATED = [
     ("direct", lambda: convolution_model(14, 3, 2, 256, 512)),
     ("Winograd", lambda: convolution_model(28, 3, 1, 128, 128)),
     ("direct, 8 bits", lambda: model_of(*integer_layer(SAME, 128, 128, "int8"))),
+    ("few channels", lambda: first_layer(16)),
+    ("few channels", lambda: first_layer(32)),
 ]
 
 
@@ -277,6 +313,21 @@ def test_inner_loops_do_not_spill_and_are_near_the_peak(target, kind, model):
     assert (found, [loop.spills for loop in loops]) == (kind, [0] * len(loops))
     # LLVM's model of Cortex-A76 has half of its FMA units. That of Neoverse N1, the same design, has them all.
     assert min(loops[0].share_of_peak(target), loops[0].share_of_peak("neoverse-n1")) >= 0.85
+
+
+@needs_mca
+@pytest.mark.parametrize(
+    ("model", "share"),
+    [
+        (lambda: depthwise_model(56, 3, 144), 0.75),  # a small window has too many loads for a narrow core
+        (lambda: depthwise_model(28, 5, 120), 0.85),
+        (lambda: model_of(*integer_layer(SAME, 1, 1, "int8", 32)), 0.85),
+    ],
+)
+def test_depthwise_loops_do_not_spill(model, share):
+    ((_, _, loops),) = ESTIMATES["layer_loops"](model(), "neoverse-n1")
+    assert [loop.spills for loop in loops] == [0] * len(loops)
+    assert loops[0].without_epilogue.share_of_peak("neoverse-n1") >= share
 
 
 @pytest.mark.parametrize("target", ["aarch64", "cortex-a53", "neoverse-v2"])

@@ -50,5 +50,5 @@ def test_shuffled_channels_stay_last(groups, size, cut, is_joined):
     module = check(build, x, want=(shuffled[..., :cut] @ readers[0].T) * (shuffled[..., cut:] @ readers[1].T))
     kernels = module.description["kernels"]
     assert all("[2,5,7," in kernel["output"] for kernel in kernels)
-    if groups < 5 and cut % groups == 0:
+    if is_joined and groups < 5 and cut % groups == 0:
         assert [kernel["op"] for kernel in kernels if kernel["op"] != "Conv"] == ["Concat"] * 2

@@ -22,6 +22,7 @@ from tables import print_table
 
 import opsetc
 from opsetc.graph import Graph, parameter
+from opsetc.testing import assert_close
 from opsetc.tuning.isolation import Failure, run_isolated
 
 PEERS = {"ONNX Runtime": runners.onnx_runtime, "OpenVINO": runners.openvino}
@@ -66,7 +67,7 @@ def compile_case(label, save, folder, target):
 def own_runner(folder, feeds, threads):
     module = opsetc.load(folder / "library.so", threads)
     out = module.run(feeds)  # like OpenVINO with shared outputs, fill the same arrays each time
-    return lambda: module.run(feeds, out=out)
+    return lambda: list(module.run(feeds, out=out).values())
 
 
 def time_case(folder, thread_counts, seconds):
@@ -76,15 +77,20 @@ def time_case(folder, thread_counts, seconds):
     is_wide = is_onnx and all(x.itemsize == 8 for x in feeds.values())  # OpenVINO would compute in 32 bits
     takes_part = {"ONNX Runtime": is_onnx, "OpenVINO": not is_wide}
     makers = {name: partial(make, path) for name, make in PEERS.items() if takes_part[name]}
-    times = {threads: {} for threads in thread_counts}
+    times, want = {threads: {} for threads in thread_counts}, None
     for threads in thread_counts:
-        for name, make in {"opsetc": partial(own_runner, folder), **makers}.items():
+        for name, make in (makers | {"opsetc": partial(own_runner, folder)}).items():
             try:
-                times[threads] |= runners.take_turns({name: make(feeds, threads)}, 1, seconds)
+                run = make(feeds, threads)
+                if is_onnx:  # a runtime that computes something else than ONNX Runtime does not count
+                    want = want or run()
+                    assert_close(run(), want, 0.02, steps=1)
+                times[threads] |= runners.take_turns({name: run}, 1, seconds)
             except Exception as error:
                 if name == "opsetc":
                     raise
-                print(f"{name} refuses {folder.name}: {str(error).strip().splitlines()[-1][:100]}", file=sys.stderr)
+                print(f"{name} fails {folder.name}: {str(error).strip().splitlines()[-1][:100]}", file=sys.stderr)
+            run = None
     return times
 
 
@@ -136,7 +142,7 @@ def main():
             if is_chosen(label := path.read_text()):
                 # OpenVINO crashes or hangs on a few cases, so each has a process of its own.
                 job = partial(time_case, path.parent, arguments.threads, arguments.seconds)
-                (times,) = run_isolated([job], timeout=len(arguments.threads) * (4 + 3 * arguments.seconds))
+                (times,) = run_isolated([job], timeout=len(arguments.threads) * (6 + 3 * arguments.seconds))
                 if isinstance(times, Failure):
                     print(f"{label}: {times.reason}", file=sys.stderr)
                 else:

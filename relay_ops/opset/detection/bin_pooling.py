@@ -107,12 +107,17 @@ class SampleBilinear(BinPooling):
 
     kind: Literal["mean", "mean_inside", "max", "max_of_corners"]
     margin: float
+    is_dense: bool = False  # the lattice is upright, and its points are at most a pixel apart
 
     def pool(self, code: Code, result: Tensor, image: Tensor, numbers: Sequence[Expr]) -> None:
         height, width, channels = image.shape
         # A count that is not a number comes from such a coordinate, which one sample passes on to the result.
         columns, rows = (code.let(select(n != n, 1.0, maximum(n, 0.0))) for n in numbers[6:])
         code.check(~(columns * rows > lift(height * width + MOST_SAMPLES, result.dtype)), _TOO_LARGE)
+        if self.is_dense and self.kind == "mean" and code.task_length(2) > 1:  # a GPU's thread has no room for lists
+            with code.when(columns * rows > 0.0):
+                self._mean_by_axes(code, result, image, numbers, [n.astype("int64") for n in (columns, rows)])
+            return
         with code.when(columns * rows > 0.0):
             if self.kind == "max_of_corners":
                 for channel in code.loop(channels):
@@ -138,14 +143,36 @@ class SampleBilinear(BinPooling):
     def _is_outside(self, x: Expr, size: Dim) -> Expr:
         return (x < -self.margin) | (x > lift(size - 1, x.dtype) + self.margin)
 
-    def _add_sample(self, code: Code, result: Tensor, image: Tensor, x: Expr, y: Expr) -> None:
-        def neighbours(position: Expr, size: Dim) -> list[tuple[Expr, Expr]]:
-            position = code.let(maths.clamp(position, 0.0, size - 1))
-            before = _within(code, position, size - 1)
-            weight = code.let(position - before.astype(position.dtype))
-            return [(before, 1.0 - weight), (code.let(maths.clamp(before + 1, 0, size - 1)), weight)]
+    def _mean_by_axes(
+        self, code: Code, result: Tensor, image: Tensor, numbers: Sequence[Expr], counts: Sequence[Expr]
+    ) -> None:
+        """Each pixel is read once. Its weight is the product of what the samples give its column and its row."""
+        axes = []
+        for first, step, count, size in zip(numbers[:2], numbers[2:6:3], counts, image.shape[1::-1]):
+            weights, low, high = code.scratch([size + 1], result.dtype), code.variable(0), code.variable(0)
+            for i in code.loop(count):
+                x = code.let(first + maths.rounded(lift(i).astype(result.dtype) * step))
+                with code.when(~self._is_outside(x, size)):
+                    (before, share), (after, rest) = _neighbours(code, x, size)
+                    with code.when((high == 0) | (before < low)):  # the second only if a position is not a number
+                        low.set(before)
+                        high.set(before)
+                    with code.repeat_while(high <= after):
+                        weights[high] = 0
+                        high.set(high + 1)
+                    weights[before] = weights[before] + share
+                    weights[after] = weights[after] + rest
+            axes.append((weights, low, high))
+        (across, left, right), (down, top, bottom) = axes
+        for row in code.loop(top, bottom):
+            for column in code.loop(left, right):
+                weight = code.let(down[row] * across[column])
+                for channel in code.loop(result.size):
+                    result[channel] = image[row, column, channel] * weight + result[channel]
+        _divide(code, result, counts[0] * counts[1])
 
-        rows, columns = neighbours(y, image.shape[0]), neighbours(x, image.shape[1])
+    def _add_sample(self, code: Code, result: Tensor, image: Tensor, x: Expr, y: Expr) -> None:
+        rows, columns = _neighbours(code, y, image.shape[0]), _neighbours(code, x, image.shape[1])
         corners = [(image.at(row, column), code.let(a * b)) for row, a in rows for column, b in columns]
         for channel in code.loop(result.size):
             a, b, c, d = (pixel[channel] * weight for pixel, weight in corners)
@@ -172,6 +199,14 @@ class SampleBilinear(BinPooling):
         if self.kind == "max":
             return corners.sum(0).max(0, initial=0)
         return corners.sum((0, 1)) / (len(points) if self.kind == "mean" else max(len(inside), 1))
+
+
+def _neighbours(code: Code, position: Expr, size: Dim) -> list[tuple[Expr, Expr]]:
+    """The two pixels around a position on one axis, with their weights."""
+    position = code.let(maths.clamp(position, 0.0, size - 1))
+    before = _within(code, position, size - 1)
+    weight = code.let(position - before.astype(position.dtype))
+    return [(before, 1.0 - weight), (code.let(maths.clamp(before + 1, 0, size - 1)), weight)]
 
 
 def _divide(code: Code, result: Tensor, count: Expr) -> None:

@@ -130,7 +130,7 @@ class ROIAlignV3(Alignment):
 
     @property
     def sampling(self) -> SampleBilinear:
-        return SampleBilinear("mean" if self.mode == "avg" else "max", margin=1)
+        return SampleBilinear("mean" if self.mode == "avg" else "max", margin=1, is_dense=self.sampling_ratio == 0)
 
     def expand(self, x: Value, rois: Value, batch_indices: Value) -> Value:
         images, corners = _indexed_regions(x, rois, batch_indices, 4)

@@ -129,10 +129,11 @@ def convolve_transposed(
         merged = crop(merged, [0, 0, 0, *(n - 1 for n in lengths)], merged.shape, [1, 1, 1, *[-1] * rank])
         taps = [range(0, axis.kernel, axis.stride) for axis in axes]
         phases = convolve(x, merged, list(map(phase_window, axes, taps, firsts, counts)))
-        phases = move_axis(reshape(phases, [x.shape[0], *counts, groups, *strides, outputs]), rank + 1, -2)
+        apart = [groups] if groups != 1 else []  # each group has its own phases
     else:
-        phases = concat([phase_convolution(offsets) for offsets in np.ndindex(*strides)], -1)
-    phases = reshape(phases, [x.shape[0], *counts, *strides, groups * outputs])
-    woven = transpose(phases, [0, *itertools.chain(*((1 + i, 1 + rank + i) for i in range(rank))), 1 + 2 * rank])
+        phases, apart = concat([phase_convolution(offsets) for offsets in np.ndindex(*strides)], -1), []
+    phases = reshape(phases, [x.shape[0], *counts, *apart, *strides, outputs if apart else groups * outputs])
+    pairs = itertools.chain(*((1 + i, 1 + rank + len(apart) + i) for i in range(rank)))
+    woven = transpose(phases, [0, *pairs, *[1 + rank] * len(apart), phases.rank - 1])
     whole = reshape(woven, [x.shape[0], *(count * stride for count, stride in zip(counts, strides)), groups * outputs])
     return crop(whole, [0, *(axis.before % axis.stride for axis in axes), 0], [x.shape[0], *sizes, groups * outputs])

@@ -63,10 +63,10 @@ def _convolution_absorbs(anchor: Node, position: int, producer: Node) -> bool:
     )
 
 
-def _is_matmul(node: Node, dtype: str = "float32") -> bool:
+def _is_matmul(node: Node, dtypes: tuple[str, ...] = ("float32",)) -> bool:
     a, b = node.inputs
     # A single column known only at run time is a set of dot products, which the general schedule vectorises.
-    return a.dtype == dtype and a.shape[-1] != 0 and (b.foldable or b.shape[-1] != 1)
+    return a.dtype in dtypes and a.shape[-1] != 0 and (b.foldable or b.shape[-1] != 1)
 
 
 def _has_small_groups(node: Node) -> bool:
@@ -201,7 +201,8 @@ POOL = Pattern(("pool",), has_epilogue=True)
 SEPARABLE_POOL = Pattern(("pool",), _is_better_by_axes)
 CONVOLUTION = Pattern(_CONVOLUTIONS, _is_convolution, has_epilogue=True, absorbs=_convolution_absorbs)
 MATMUL = Pattern(("matmul",), _is_matmul, has_epilogue=True, absorbs=lambda anchor, i, x: _is_transpose(x))
-F64_MATMUL = replace(MATMUL, accepts=partial(_is_matmul, dtype="float64"))
+WIDE_MATMUL = replace(MATMUL, accepts=partial(_is_matmul, dtypes=("float64", "int32", "int64")))
+BYTE_MATMUL = Pattern(("byte_matmul",), has_epilogue=True)
 ANY_ATTENTION = Pattern(("attention",), _is_attention, has_epilogue=True, views=_attention_views)
 EMBEDDING = Pattern(("embedding",), has_epilogue=True)
 ROUNDED_MATMUL = Pattern(("rounded_matmul",), has_epilogue=True)

@@ -8,14 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from opsetc.dtypes import BYTES, Array, value_range
-from opsetc.graph import TensorType, Value, require
+from opsetc.graph import TensorType, Value, constant, require
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.convolution import Conv
+from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.core.movement import pad
 from opsetc.relay_ops.core.reductions import reduce
 from opsetc.relay_ops.core.shapes import reshape
 from opsetc.relay_ops.core.windows import Window, pads_of
-from opsetc.relay_ops.declaration import INTERNAL, op, require_type, same_type
+from opsetc.relay_ops.declaration import INTERNAL, Op, op, require_type, same_type
 from opsetc.relay_ops.kernel import Fold, Index, Operand
 
 
@@ -116,3 +117,32 @@ def multiply_integers(rows: Value, weights: Value, zero_point: int | Value) -> V
     """
     x, kernel = reshape(rows, [1, *rows.shape]), reshape(weights, [1, *weights.shape, 1])
     return convolve_integers(x, kernel, [Window(rows.shape[0], 1)], zero_point)
+
+
+@op(INTERNAL, schedule="byte_matmul")
+class ByteMatMul(Op):
+    """`BatchMatMul` of u8 by i8, with i32 sums."""
+
+    def expand(self, a: Value, b: Value) -> Value:
+        return BatchMatMul()(cast(a, "int32"), cast(b, "int32"))
+
+
+def multiply_bytes(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+    """(a - a_zero) times (b - b_zero), for operands that need not be constant. The zero points broadcast to them."""
+
+    def moved(x: Value, zero_point: Value | None, dtype: str) -> tuple[Value, Value]:
+        same_type(x, zero_point or x)
+        shift = 0 if x.dtype == dtype else 128 if dtype == "uint8" else -128
+        wide = cast(zero_point, "int32") + shift if zero_point else constant(shift, "int32")
+        return cast(cast(x, "int32") + shift, dtype) if shift else x, wide
+
+    def is_zero(x: Value) -> bool:
+        return x.foldable and not x.array().any()
+
+    (a, a_zero), (b, b_zero) = moved(a, a_zero, "uint8"), moved(b, b_zero, "int8")
+    total = ByteMatMul()(a, b)
+    if not is_zero(a_zero):
+        total -= a_zero * (reduce("sum", cast(b, "int32"), [-2], keep_dims=True) - b_zero * b.shape[-2])
+    if not is_zero(b_zero):
+        total -= reduce("sum", cast(a, "int32"), [-1], keep_dims=True) * b_zero
+    return total

@@ -10,8 +10,8 @@ from opsetc.schedules import patterns
 from opsetc.schedules.backend import Backend
 from opsetc.schedules.cpu import (
     attention,
+    byte_matmul,
     embedding,
-    f64_matmul,
     grid_sample,
     injective,
     interleaving,
@@ -26,6 +26,7 @@ from opsetc.schedules.cpu import (
     sliding,
     transposition,
     trees,
+    wide_matmul,
 )
 from opsetc.schedules.cpu.instructions import CpuDialect
 from opsetc.schedules.cpu.line_buffering import chain_of
@@ -42,7 +43,8 @@ class CpuBackend(Backend):
         Template(patterns.POOL, sliding.sliding),
         Template(patterns.CONVOLUTION, products.convolution),
         Template(patterns.MATMUL, products.matmul),
-        Template(patterns.F64_MATMUL, f64_matmul.f64_matmul),
+        Template(patterns.WIDE_MATMUL, wide_matmul.wide_matmul),
+        Template(patterns.BYTE_MATMUL, byte_matmul.byte_matmul),
         Template(patterns.ROUNDED_MATMUL, rounded_matmul.rounded_matmul),
         Template(patterns.ANY_ATTENTION, attention.attention),
         Template(patterns.EMBEDDING, embedding.embedding),

@@ -1,4 +1,4 @@
-"""Matmuls with a few rows or a few columns. Their large operand is read once, where it lies, and never packed."""
+"""Matmuls with a few rows, columns or terms. Their largest tensor is passed once, in order, and never packed."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.kernel import Code, Tensor, const
 from opsetc.relay_ops.kernel.summation import BlockedSum
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.cpu.loops import across_each, lanes_of, piece_length, vectors, widened
-from opsetc.schedules.cpu.register_tile import CACHE_LINE
+from opsetc.schedules.cpu.loops import across_each, lanes_of, piece_length, smaller, vectors, widened
 from opsetc.schedules.layer import Product, is_unit
 from opsetc.schedules.long_products import PIECE, may_be_long
 from opsetc.schedules.typical_sizes import typical
@@ -21,8 +20,9 @@ from opsetc.schedules.typical_sizes import typical
 MOST_STREAMED_ROWS, MOST_DOTTED_ROWS, MOST_COLUMNS = 8, 16, 4
 MOST_DYNAMIC_ROWS = 3  # which are taken one at a time
 SHORTEST_DEPTH, SMALLEST_OPERAND = 32, 4096
-STEPS = 8  # rows of the right operand that are read side by side
+STEPS = 8  # rows of the right operand that are read side by side; the processor prefetches them best by itself
 SUMS_BYTES = 16384  # of a task, which stay in the L1 cache
+FEWEST_WIDE_COLUMNS = 256
 NARROWEST_CHUNK, FEWEST_TASKS = 256, 4
 ELEMENTS_A_TASK = 1 << 14  # of the large operand
 
@@ -35,6 +35,10 @@ def rows_left_in_place(product: Product) -> Dim:
     a, b, lanes = left(product, 0), right(product, 0), product.site.cpu.lanes
     depth = a.shape[1]
     if dims.certain(depth < SHORTEST_DEPTH):
+        is_wide = isinstance(columns, int) and columns >= FEWEST_WIDE_COLUMNS and is_unit(b.strides[1])
+        if is_wide and typical(rows * columns) * item_size(a.dtype) > product.site.cpu.l2_bytes:
+            _few_terms(product)
+            return 0
         return rows
     has_few_columns = isinstance(columns, int) and columns <= MOST_COLUMNS and typical(rows) > columns
     if has_few_columns and is_unit(a.strides[1]) and typical(depth) >= 4 * lanes:
@@ -100,10 +104,7 @@ def _stream_rows(product: Product, groups: Dim) -> None:
                     totals = [code.variable(sums.vector([row + i, start], count)) for i in range(taken)]
                     for n in code.loop(steps):
                         step = code.index(first + n)
-                        place = code.index(b.offset([step, part * chunk + start]))
-                        elements = code.let(b.load(place, count))
-                        for line in range(0, count, CACHE_LINE // item_size(dtype)):
-                            code.prefetch(b, place + STEPS * b.strides[0] + line)
+                        elements = code.let(b.vector([step, part * chunk + start], count))
                         for i, total in enumerate(totals):
                             total.set(elements * a[row + i, step] + total)
                     for i, total in enumerate(totals):
@@ -121,11 +122,37 @@ def _stream_rows(product: Product, groups: Dim) -> None:
 
 
 def _wide_then_narrow(code: Code, length: Int, width: int, lanes: int) -> Iterator[tuple[Int, int]]:
-    whole = code.index(length // width * width)
-    for i in code.loop(length // width):
-        yield code.index(i * width), width
-    for start, count in vectors(code, code.index(length - whole), lanes):
-        yield code.index(whole + start), count
+    """Like `vectors`. Each width takes what it can of what the one before has left."""
+    *widths, last = (width, lanes) if isinstance(length, int) or lanes <= 4 else (width, lanes, 4)
+    done: Int = 0
+    for step in widths:
+        count = code.index((length - done) // step)
+        for i in code.loop(count):
+            yield code.index(done + i * step), step
+        done = code.index(done + count * step)
+    for start, used in vectors(code, code.index(length - done), last):
+        yield code.index(done + start), used
+
+
+def _few_terms(product: Product) -> None:
+    """Writing the result is most of the work, so a few rows are written from end to end, and not panel by panel."""
+    code, cpu, rows, dtype = product.site.code, product.site.cpu, product.rows, product.weights.dtype
+    lanes, height = lanes_of(cpu, dtype), 4
+    for group, number in code.parallel_grid(product.groups, dims.ceildiv(rows, height)):
+        a, b = left(product, group), right(product, group)
+        own = [code.index(smaller(number * height + i, rows - 1)) for i in range(height)]
+        for start, width in _wide_then_narrow(code, product.columns, cpu.registers // 8 * lanes, lanes):
+            sums = [code.variable(const(0, dtype, width)) for _ in own]
+            for step in code.loop(a.shape[1]):
+                elements = code.let(b.vector([step, start], width))
+                for row, total in zip(own, sums):
+                    total.set(elements * a[row, step] + total)
+            results = code.local([height, width], dtype)
+            for i, total in enumerate(sums):
+                results[i, 0] = total
+            for n in code.loop(smaller(rows - number * height, height)):
+                for part, count in vectors(code, width, lanes):
+                    product.store(group, number * height + n, start + part, results.vector([n, part], count))
 
 
 def _few_rows(product: Product, groups: Dim) -> None:

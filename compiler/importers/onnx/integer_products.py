@@ -9,7 +9,13 @@ from opsetc.graph import Value, constant, dims
 from opsetc.importers.onnx.convolution import convolution_attributes, grouped_weights
 from opsetc.importers.onnx.node import OnnxNode, converts
 from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.core.integer_convolution import centred, centred_weights, convolve_integers, multiply_integers
+from opsetc.relay_ops.core.integer_convolution import (
+    centred,
+    centred_weights,
+    convolve_integers,
+    multiply_bytes,
+    multiply_integers,
+)
 from opsetc.relay_ops.core.movement import along_axis, transpose
 from opsetc.relay_ops.core.quantization import Quantize, saturate
 from opsetc.relay_ops.core.shapes import as_scalar, reshape, unsqueeze
@@ -82,6 +88,10 @@ def matmul_integer(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     a_zero, b_zero = a_zero and _per_row(a_zero), b_zero and _per_column(b_zero)
+    is_matrices = a.dtype in BYTES and b.dtype in BYTES and min(a.rank, b.rank) >= 2
+    is_level = all(not x or x.rank < -axis or x.shape[axis] == 1 for x, axis in ((a_zero, -1), (b_zero, -2)))
+    if is_matrices and is_level and (b.rank > 2 or not b.foldable or (a_zero and a_zero.rank)):
+        return multiply_bytes(a, b, a_zero, b_zero)
     if not (a.dtype in BYTES and b.dtype in BYTES and a.rank >= 1 and b.rank == 2) or (a_zero and a_zero.rank):
         dtype = "int32" if a.dtype in INTEGERS and b.dtype in INTEGERS else "float32"
         return MatMul()(centred(a, a_zero, dtype), centred(b, b_zero, dtype))

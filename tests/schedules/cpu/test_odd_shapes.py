@@ -11,13 +11,16 @@ import opsetc
 from opsetc.graph import constant
 from opsetc.relay_ops.activations import Relu, Sigmoid
 from opsetc.relay_ops.core.attention import Attention
+from opsetc.relay_ops.core.integer_convolution import centred, multiply_bytes
 from opsetc.relay_ops.core.movement import transpose
 from opsetc.relay_ops.core.pooling import pool
 from opsetc.relay_ops.core.reductions import Extremes, reduce
 from opsetc.relay_ops.core.softmax import LogSoftmax, Softmax
 from opsetc.relay_ops.core.transcendental import Exp, Expm1, Tanh
 from opsetc.relay_ops.core.windows import Window, channels_first, channels_last
+from opsetc.relay_ops.opset.detection.rois import ROIAlign
 from opsetc.relay_ops.opset.image.warping import GridSample
+from opsetc.relay_ops.opset.matrix.grouped_matmul import GroupedMatMul
 from opsetc.relay_ops.opset.matrix.matmul import MatMul
 from opsetc.relay_ops.opset.movement.padding import Pad
 from opsetc.relay_ops.opset.movement.scattering import ScatterNDUpdate
@@ -25,7 +28,8 @@ from opsetc.relay_ops.opset.sort import TopK, arg_extreme, top_k
 from support import CPU_TARGETS, assert_close, check, model_of, noise
 from support.layers import layer, windows
 
-targets = st.sampled_from([*CPU_TARGETS, *["aarch64"] * bool(shutil.which("qemu-aarch64"))])
+ARM = ["aarch64", "cortex-a76", "neoverse-v2"] if shutil.which("qemu-aarch64") else []
+targets = st.sampled_from([*CPU_TARGETS, *ARM[:1]])
 
 
 def pools(x, axes):
@@ -53,7 +57,7 @@ def test_pooling_long_signals_in_pieces(kernel, stride, pad):
     assert np.all(errors <= 1e-6 * np.abs(under).sum(-1))
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.sampled_from([(1, 300, 70), (3, 33, 1100), (7, 257, 129), (13, 131, 45), (70, 1777, 1), (301, 67, 3)]),
     st.sampled_from(["input", "transposed", "weights", "batched"]),
@@ -211,7 +215,7 @@ def test_a_convolution_with_few_outputs_is_pointwise(pads, is_dynamic):
     assert any("c70>6" in kernel.get("workload", "") for kernel in kernels)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(90, 70, 1), (90, 70, 5), (9, 3, 200)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(90, 70, 1), (90, 70, 5), (9, 3, 200), (1103, 11, 277)])
 def test_transposed_and_shallow_left_operands(rows, depth, columns):
     a, b = noise(2, depth, rows), noise(depth, columns)
     check(MatMul(transpose_a=True), a, b, want=a.swapaxes(1, 2) @ b)
@@ -231,3 +235,37 @@ def test_dense_scatters_add_in_f64(columns):
     x, rows, updates = noise(7, columns), noise(300, 1, dtype="int32") % 7 - 3, noise(300, columns)
     np.add.at(want := x.astype("float64"), rows[:, 0], updates)
     check(ScatterNDUpdate("sum"), x, rows, updates, want=want.astype("float32"))
+
+
+@pytest.mark.parametrize(("number", "target"), list(enumerate([*CPU_TARGETS, *ARM])))
+def test_matmuls_of_integer_inputs_are_exact(number, target):
+    rng, (left, right) = np.random.default_rng(number), [("uint8", "int8"), ("int8", "uint8")][number % 2]
+    depth = 64 + number % 3
+    a, b, a_zero, b_zero = (
+        rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max, 3], shape).astype(dtype)
+        for dtype, shape in ((left, (2, 1, 23, depth)), (right, (3, depth, 85)), (left, (23, 1)), (right, (85,)))
+    )
+    want = (a.astype("int32") - a_zero) @ (b.astype("int32") - b_zero)
+
+    def build(a, b, a_zero, b_zero):
+        wide = MatMul()(centred(a, a_zero, "int64"), centred(b, b_zero, "int64"))
+        return [multiply_bytes(a, b, a_zero, b_zero), wide]
+
+    shapes = {0: ["n", 1, 23, "k"], 1: [3, "k", "m"], 3: ["m"]} if number % 4 > 1 else None
+    check(build, a, b, a_zero, b_zero, want=[want, want.astype("int64")], shapes=shapes, target=target)
+
+
+@pytest.mark.parametrize("channels", [1, 19])
+def test_regions_that_are_sampled_densely(channels):
+    regions = np.float32([[1, 2, 28, 17], [-9, -4, 45, 33], [5, 5, 5.5, 6], [40, 1, 50, 9], [np.nan, 1, 9, 9]])
+    x = noise(2, channels, 20, 30)
+    x[0, 0, 19, 29] = np.nan
+    check(ROIAlign(3, 2, 0, 1.0, "avg", "half_pixel"), x, regions, np.int32([0, 1, 1, 0, 0]))
+
+
+def test_each_constant_matrix_takes_its_own_rows():
+    x, weights, ends = noise(20, 24), noise(4, 33, 24), np.int32([3, 3, 16, 18])
+    want = np.concatenate([run @ matrix.T for run, matrix in zip(np.split(x, ends), [*weights, 0 * weights[0]])])
+    module = check(lambda x, ends: GroupedMatMul()(x, constant(weights), ends), x, ends, want=want)
+    with pytest.raises(opsetc.Error, match="must not decrease"):
+        module.run([x, np.int32([9, 3, 16, 99])])

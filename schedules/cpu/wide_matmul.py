@@ -1,4 +1,4 @@
-"""Matmuls in f64: a register tile on panels that each task packs for itself. They are too rare to tune."""
+"""Matmuls in f64, i32 and i64: a register tile on panels that each task packs. They are too rare to tune."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ HEIGHT = 6
 TILES_A_TASK = 48  # which share the cost of packing a panel
 
 
-def f64_matmul(site: Site) -> None:
-    code, product, lanes = site.code, matmul_product(site), lanes_of(site.cpu, "float64")
+def wide_matmul(site: Site) -> None:
+    dtype = site.anchor.outputs[0].dtype
+    code, product, lanes = site.code, matmul_product(site), lanes_of(site.cpu, dtype)
     depth, columns = left(product, 0).shape[1], product.columns
-    site.summary = Summary("f64", 2 * typical(product.groups * product.rows * depth * columns))
+    site.summary = Summary("panels", 2 * typical(product.groups * product.rows * depth * columns))
     if (rows := rows_left_in_place(product)) == 0:
         return
     # Without a broadcast from memory, the left factors take registers too.
     most = site.cpu.registers // 8 - site.cpu.multiplies_by_lane
     width, height = lanes * min(most, -(-typical(columns) // lanes)), min(HEIGHT, typical(product.rows))
-    panel, results = code.scratch([depth, width], "float64"), code.scratch([height, width], "float64")
+    panel, results = code.scratch([depth, width], dtype), code.scratch([height, width], dtype)
     block = TILES_A_TASK * height
     for group, part, number in code.parallel_grid(
         product.groups, dims.ceildiv(rows, block), dims.ceildiv(columns, width)
@@ -36,7 +37,7 @@ def f64_matmul(site: Site) -> None:
         for tile in code.loop((piece_length(code, rows, part, block) + (height - 1)) // height):
             first = code.index(part * block + tile * height)
             factors = [a.at(code.index(smaller(first + row, rows - 1))) for row in range(height)]
-            sums = [code.variable(const(0, "float64", width)) for _ in factors]
+            sums = [code.variable(const(0, dtype, width)) for _ in factors]
             blocks = BlockedSum(code, "sum", [x.cell for x in sums], depth if may_be_long(depth) else 0, width, block=1)
             for piece in code.loop(dims.ceildiv(depth, PIECE)):
                 for step in code.loop(piece * PIECE, piece * PIECE + piece_length(code, depth, piece, PIECE)):

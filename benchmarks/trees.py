@@ -3,8 +3,8 @@
     python benchmarks/trees.py make FOLDER
     python benchmarks/trees.py time FOLDER --threads 1
 
-`make` trains each model on scikit-learn's data, exports it without its ZipMap, and compiles it for any number of rows.
-Each call gets other rows than the last, so that the CPU cannot learn the branches by heart.
+`make` trains each model on scikit-learn's data, exports it without its ZipMap, and compiles it for any number of rows
+and for one. Each call gets other rows than the last, so that the CPU cannot learn the branches by heart.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import tables
 
 import opsetc
 
-BATCHES = (1, 1000)
+CASES = {"1 row, fixed shape": (1, ".one.so"), "1 row": (1, ".so"), "1000 rows": (1000, ".so")}
 ROWS = 8000
 
 
@@ -63,25 +63,25 @@ def make(folder):
         (folder / f"{title}.onnx").write_bytes(model.SerializeToString())
         np.save(folder / f"{title}.npy", x[np.random.default_rng(0).integers(len(x), size=ROWS)])
         opsetc.compile(model).save(folder / f"{title}.so")
+        opsetc.compile(model, shapes={model.graph.input[0].name: x[:1].shape}).save(folder / f"{title}.one.so")
 
 
 def measure(path, threads):
-    x, library = np.load(path.with_suffix(".npy")), path.with_suffix(".so")
-    name, feeds = opsetc.load(library).inputs[0].name, {}
-    calls = {"opsetc": runners.library(library, feeds, threads), "peer": runners.onnx_runtime(path, feeds, threads)}
-    feeds[name] = x
-    opsetc.testing.assert_close(calls["opsetc"](), calls["peer"]())
-    row = {"Model": path.stem}
-    for batch in BATCHES:
+    x, name = np.load(path.with_suffix(".npy")), opsetc.load(path.with_suffix(".so")).inputs[0].name
+    feeds, row = {}, {"Model": path.stem}
+    peer = runners.onnx_runtime(path, feeds, threads)
+    for title, (batch, suffix) in CASES.items():
+        calls = {"opsetc": runners.library(path.with_suffix(suffix), feeds, threads), "peer": peer}
         batches = itertools.cycle(np.split(x, len(x) // batch))
 
         def on_new_rows(call, batches=batches):
             feeds[name] = next(batches)
-            call()
+            return call()
 
-        seconds = runners.take_turns({key: lambda x=x: on_new_rows(x) for key, x in calls.items()}, 3, 0.03)
+        opsetc.testing.assert_close(on_new_rows(calls["opsetc"]), peer())
+        seconds = runners.take_turns({key: lambda x=x: on_new_rows(x) for key, x in calls.items()}, 5, 0.03)
         ours, theirs = 1e6 * seconds["opsetc"], 1e6 * seconds["peer"]
-        row[f"{batch} row{'s' * (batch > 1)}"] = f"{ours:.1f} / {theirs:.1f} ({theirs / ours:.1f}x)"
+        row[title] = f"{ours:.1f} / {theirs:.1f} ({theirs / ours:.1f}x)"
     return row
 
 

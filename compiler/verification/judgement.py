@@ -31,7 +31,9 @@ NOISE = {"f32": 5 * RUNTIME_ROUNDING, "fast": 250 * RUNTIME_ROUNDING}
 MARGIN = 2
 TRIALS = 8  # a value near a threshold crosses it in only some
 SAMPLED_ELEMENTS = 16
-LARGE_SHARE = 0.1  # of a tensor's size. Rounding that moves it further would hide a gross fault.
+# Rounding that moves a tensor by such a share of its size would hide a gross fault. That of an int8 transformer moves
+# its worst element by a tenth of the largest.
+LARGE_TYPICAL_SHARE, LARGE_WORST_SHARE = 0.1, 0.25
 
 
 class Excuse(NamedTuple):
@@ -54,13 +56,14 @@ class Spread:
             errors = np.nan_to_num(element_errors(got, want), posinf=0)
             self.largest, self.typical = max(self.largest, errors.max()), max(self.typical, _root_mean_square(errors))
 
-    def share_of(self, want: Array) -> float:
-        """Of the tensor's size. Among integers a few may flip to any value, so only the typical move counts there."""
+    def large_share(self, want: Array) -> float | None:
+        """Of the tensor's size, or None. A few integers may flip to any value, so there only the typical counts."""
         sizes = np.abs(np.nan_to_num(want.astype("float64"), posinf=0, neginf=0))
         if not sizes.any():
             return 1
         typical = self.typical / _root_mean_square(sizes)
-        return max(typical, self.largest / sizes.max()) if want.dtype.name in FLOATS else typical
+        worst = self.largest / sizes.max() if want.dtype.name in FLOATS else 0
+        return max(typical, worst) if typical >= LARGE_TYPICAL_SHARE or worst >= LARGE_WORST_SHARE else None
 
 
 class Judge:
@@ -92,7 +95,7 @@ class Judge:
         for spread in self._growing_spreads(run, value):
             if largest <= MARGIN * spread.largest and typical <= max(MARGIN * spread.typical, bound):
                 reason = f"the largest error is {largest:.3g}, but rounding alone moves it by {spread.largest:.3g}"
-                if (share := spread.share_of(want)) < LARGE_SHARE:
+                if not (share := spread.large_share(want)):
                     return Excuse(reason, True)
                 return Excuse(f"{reason}, or {share:.0%} of its size", False)
         return None

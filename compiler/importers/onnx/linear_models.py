@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opsetc.errors import ModelError
-from opsetc.graph import Value, constant, require
+from opsetc.graph import Value, constant, dims, require
 from opsetc.importers.onnx.classical_ml import DOMAIN
 from opsetc.importers.onnx.labels import class_labels, label_at
 from opsetc.importers.onnx.node import OnnxNode, converts
@@ -57,13 +57,18 @@ def one_hot_encoder(node: OnnxNode, x: Value) -> Value:
 def feature_vectorizer(node: OnnxNode, *inputs: Value) -> Value:
     widths = node.ints_attr("inputdimensions")
     require(len(widths) == len(inputs), f"has {len(inputs)} inputs, but {len(widths)} input dimensions")
-    return concat([pad(x, [0, 0], [0, width - x.shape[1]]) for x, width in zip(map(samples, inputs), widths)], 1)
+    rows = (samples(reshape(x, [x.shape[0], dims.product(x.shape[1:])]) if x.rank > 2 else x) for x in inputs)
+    return concat([pad(x, [0, 0], [0, width - x.shape[1]]) for x, width in zip(rows, widths)], 1)
 
 
 def _scores(node: OnnxNode, x: Value, count: int) -> Value:
     weights = reshape(constant(node.floats_attr("coefficients"), "float32"), [count, -1])
     intercepts = constant(node.floats_attr("intercepts", [0.0]), "float32")
-    return node.standard("Gemm", samples(x), weights, intercepts, transB=1)
+    rows = samples(x)
+    require(
+        dims.equal(rows.shape[1], weights.shape[1]), f"has coefficients for {weights.shape[1]} features, but gets {x}"
+    )
+    return node.standard("Gemm", rows, weights, intercepts, transB=1)
 
 
 @converts("LinearRegressor", domain=DOMAIN)

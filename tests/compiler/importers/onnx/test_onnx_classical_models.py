@@ -291,6 +291,14 @@ def test_other_svms_and_linear_models():
     check(pipeline(nodes, offset=np.float32(3000), to=noise(4, FEATURES, seed=5)), noise(33, FEATURES))
 
 
+def test_feature_vectorizer_flattens_what_one_hot_encoder_gives():
+    nodes = [
+        step("OneHotEncoder", "x", "flags", cats_int64s=[0, 2]),
+        step("FeatureVectorizer", "flags flags", "y", inputdimensions=[2 * FEATURES, 3]),
+    ]
+    check(pipeline(nodes, "int64"), np.arange(15).reshape(3, 5) % 3, is_compiled=False)
+
+
 NAMES = ["cat", 'a "dog" */', "émeu"]
 
 

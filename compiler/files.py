@@ -2,39 +2,52 @@
 
 import errno
 import os
+import sys
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 from opsetc.errors import Error, file_errors
 
 StrPath = str | os.PathLike[str]
 
+_DESCRIPTORS = Path("/proc/self/fd")
+HAS_NAMELESS_FILES = hasattr(os, "memfd_create") and _DESCRIPTORS.is_dir()  # on Linux, unless /proc is not mounted
+
 
 class _Draft:
-    """A file beside its destination. It has no name until it is whole, so even a kill leaves nothing behind."""
+    """A file beside its destination. Where it can, it has no name until it is whole, so a kill leaves nothing."""
 
     def __init__(self, path: StrPath, cleanup: ExitStack) -> None:
         self._destination = Path(os.path.realpath(path))
         if self._destination.exists() and not self._destination.is_file():
             raise Error(f"{path}: cannot write: it is not a regular file")
+        self.path = self._name = self._destination.parent / f".opsetc-{os.urandom(6).hex()}"
+        if not (HAS_NAMELESS_FILES and self._open_nameless(cleanup)):
+            self._name.touch(exist_ok=False)  # and not held open, since Windows could not then move it
+        cleanup.callback(self._name.unlink, missing_ok=True)
+
+    def _open_nameless(self, cleanup: ExitStack) -> bool:
         with suppress(FileNotFoundError):
             # Held open, a large old file is freed after the moves, and not between them.
             cleanup.callback(os.close, os.open(self._destination, os.O_PATH))
-        self._name = self._destination.parent / f".opsetc-{os.urandom(6).hex()}"
         try:
             self._descriptor = os.open(self._name.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-            self.path = Path(f"/proc/self/fd/{self._descriptor}")
         except OSError as error:
-            if error.errno != errno.EOPNOTSUPP:  # as on NFS, which has no nameless files
+            if error.errno != errno.EOPNOTSUPP:  # as on NFS
                 raise
-            self._descriptor = os.open(self._name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
-            self.path = self._name
+            return False
         cleanup.callback(os.close, self._descriptor)
-        cleanup.callback(self._name.unlink, missing_ok=True)
+        self.path = _DESCRIPTORS / str(self._descriptor)
+        return True
 
     def flush(self) -> None:
-        os.fsync(self._descriptor)
+        with self.path.open("r+b") as file:
+            os.fsync(file.fileno())
 
     def give_name(self) -> None:
         if self.path != self._name:
@@ -73,6 +86,52 @@ def replacing(path: StrPath) -> Iterator[Path]:
 
 @contextmanager
 def memory_file() -> Iterator[Path]:
-    """A file that no disk holds. Its name is its descriptor, and its path serves a child that is given that."""
-    with open(os.memfd_create("opsetc"), "rb") as file:
-        yield Path(f"/proc/self/fd/{file.fileno()}")
+    """A file that no disk holds, where there are such. Its path serves a child that is given its `descriptors`."""
+    if HAS_NAMELESS_FILES:
+        with open(os.memfd_create("opsetc"), "rb") as file:
+            yield _DESCRIPTORS / str(file.fileno())
+        return
+    with temporary_file("file") as path:
+        yield path
+
+
+@contextmanager
+def temporary_file(name: str) -> Iterator[Path]:
+    """An empty one, in a folder of its own. If Windows still has it in use at the end, it is left."""
+    with tempfile.TemporaryDirectory(prefix="opsetc-", ignore_cleanup_errors=True) as folder:
+        (path := Path(folder, name)).touch(0o700)
+        yield path
+
+
+def descriptors(*paths: Path) -> list[int]:
+    return [int(path.name) for path in paths if path.parent == _DESCRIPTORS]
+
+
+@contextmanager
+def locked(file: IO[Any], waits: bool = True) -> Iterator[None]:
+    """Against other processes, until the block ends or a kill. Unless it `waits`, it may be refused."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        def set_lock(mode: int) -> None:
+            file.seek(2**31 - 2)  # locks here bar reading too, so this one lies beyond the data
+            msvcrt.locking(file.fileno(), mode, 1)
+
+        while True:
+            with suppress(PermissionError):
+                set_lock(msvcrt.LK_NBLCK)
+                break
+            if not waits:
+                raise BlockingIOError
+            time.sleep(0.05)
+        release = partial(set_lock, msvcrt.LK_UNLCK)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        release = partial(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
+    try:
+        yield
+    finally:
+        file.flush()
+        release()

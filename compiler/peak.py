@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import platform
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,6 +15,7 @@ from opsetc.graph.model import Model
 from opsetc.relay_ops import Op
 from opsetc.relay_ops.kernel import Code, Tensor
 from opsetc.targets.cpus import LEVELS, Cpu
+from opsetc.targets.systems import host_architecture
 
 STEPS = 200_000
 MEMORY_BYTES = 512 << 20  # more than the caches hold
@@ -84,7 +84,7 @@ def cache_bandwidth(features: tuple[str, ...], threads: int) -> float:
 
 
 def _level(features: tuple[str, ...]) -> Cpu:
-    levels = (level for level in LEVELS.values() if level.architecture == platform.machine())
+    levels = (level for level in LEVELS.values() if level.architecture == host_architecture())
     return next(level for level in levels if set(level.features) <= set(features))
 
 

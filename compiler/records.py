@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from opsetc.errors import Error, file_errors
-from opsetc.files import StrPath
+from opsetc.files import StrPath, locked
 from opsetc.schedules import Options
 from opsetc.schedules.site import Setting
 
@@ -69,10 +68,9 @@ def append_records(path: StrPath, records: Iterable[Record]) -> None:
     """Add whole lines at the end, creating the file if need be."""
     entries = ({"version": FORMAT_VERSION, **asdict(record)} for record in records)
     lines = "".join(json.dumps({k: v for k, v in entry.items() if v is not None}) + "\n" for entry in entries)
-    with file_errors(path, "write"), open(path, "a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        size = file.seek(0, os.SEEK_END)
-        is_mid_line = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+    with file_errors(path, "write"), open(path, "a+b") as file, locked(file):
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        is_mid_line = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * (is_mid_line and bool(lines)) + lines.encode())
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from opsetc.targets.costs import CpuCosts
-from opsetc.targets.cpu import Cpu, llvm_features
+from opsetc.targets.cpu import LLVM_ALIASES, Cpu, llvm_features
 from opsetc.targets.instructions import ByteShuffle, Intrinsics, MicroKernel
 
 AT_HWCAP, AT_HWCAP2 = 16, 26
@@ -79,5 +79,5 @@ _BETTER_MODELS = dict.fromkeys(["cortex-a76", "cortex-a76ae", "cortex-a77"], "ne
 
 def with_features(name: str, features: set[str]) -> Cpu:
     core = next((core for prefixes, core in _CORES if name.startswith(prefixes)), BASELINE)
-    model = _BETTER_MODELS.get(name, name)
+    model = _BETTER_MODELS.get(name) or LLVM_ALIASES.get(name, name)
     return replace(core, name=name, model=model, features=tuple(x for x in FEATURES if x in features))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from opsetc.dtypes import FLOATS, item_size
 from opsetc.targets.costs import CpuCosts
 from opsetc.targets.instructions import ByteShuffle, Intrinsics, MicroKernel
+from opsetc.targets.systems import LINUX, System
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,16 @@ class Cpu:
     loads_a_cycle: float = 2
     # That a tile of lane products leaves free, or LLVM spills. For a core that runs in order it loads further ahead.
     spare_registers: int = 1
+    system: System = LINUX
     costs: CpuCosts = field(default_factory=CpuCosts)
 
-    architecture: ClassVar[str]  # as `platform.machine()` spells it
+    architecture: ClassVar[str]  # as Linux spells it
     row_pointers: ClassVar[int]  # how many address registers an inner loop can spare for the rows of a tile
     multiplies_by_lane: ClassVar[bool]  # whether a factor can be one lane of a register, with no broadcast
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-linux-gnu"
+        return f"{self.architecture}-{self.system.triple}"
 
     @property
     def feature_checks(self) -> list[tuple[Any, ...]]:
@@ -72,11 +74,15 @@ def _micro_kernel(cpu: Cpu, left: str, right: str, rows: int) -> MicroKernel | N
     return min(filter(takes, cpu.micro_kernels), key=lambda x: (x.cycles / x.depth, x.left != left), default=None)
 
 
+LLVM_ALIASES = {"apple-m1": "apple-a14", "apple-m2": "apple-a15", "apple-m3": "apple-a16"}  # LLVM does not list these
+
+
 def llvm_features(triple: str, name: str) -> set[str] | None:
     """All that LLVM lists for the CPU of that name, or None if the architecture has no such CPU."""
     import tvm
 
     llvm, options = tvm.target.codegen, {"kind": "llvm", "mtriple": triple}
+    name = LLVM_ALIASES.get(name, name)
     if name not in llvm.llvm_get_cpu_archlist(tvm.target.Target(options)):
         return None
     return set(map(str, llvm.llvm_get_cpu_features(tvm.target.Target(options | {"mcpu": name}))))

@@ -5,8 +5,9 @@ a named CPU has. That keeps the list of features that a library must check for s
 """
 
 import os
-import platform
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from opsetc.targets import aarch64, x86
 from opsetc.targets.cpu import Cpu, llvm_features
 from opsetc.targets.cpu_quota import cpu_quotas
 from opsetc.targets.fitted_costs import with_fitted_costs
+from opsetc.targets.systems import MACOS, System, host_architecture
 
 __all__ = ["LEVELS", "X86_FEATURES", "Cpu", "resolve_target", "usable_cores"]
 
@@ -40,12 +42,22 @@ def resolve_target(target: "str | Cpu") -> Cpu:
         import tvm
 
         name = str(tvm.target.codegen.llvm_get_system_cpu())
-        return described_cpu(platform.machine(), name, Path("/proc/cpuinfo").read_text())
+        if sys.platform == "linux":
+            return described_cpu(host_architecture(), name, Path("/proc/cpuinfo").read_text())
+        return resolve_target(name) if name != "generic" else BASELINES[host_architecture()]
     for machine, (_, with_features) in _ARCHITECTURES.items():
         if (features := llvm_features(f"{machine}-linux-gnu", target)) is not None:
             return with_fitted_costs(with_features(target, features))
     named = ", ".join(["host", *LEVELS, "cuda", "opencl"])
     raise Error(f"unknown target {target!r}: use {named}, or a CPU name of LLVM's (znver5, cortex-a76)")
+
+
+def on_system(cpu: Cpu, system: System) -> Cpu:
+    if cpu.architecture not in system.architectures:
+        raise Error(f"the target {cpu.name} is not one for {system.title}")
+    if system is MACOS and not cpu.intrinsics.converts_float16:  # TVM's stand-ins for that instruction break its ABI
+        raise Error(f"a library for macOS needs at least x86-64-v3, not {cpu.name}")
+    return replace(cpu, system=system)
 
 
 def described_cpu(machine: str, name: str, cpuinfo: str) -> Cpu:
@@ -58,4 +70,6 @@ def described_cpu(machine: str, name: str, cpuinfo: str) -> Cpu:
 
 def usable_cores() -> int:
     """Those of the affinity mask, cut down to a container's CPU quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *cpu_quotas()])

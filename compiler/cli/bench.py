@@ -75,11 +75,7 @@ def command(
     else:
         module = opsetc.load(file, threads)
     with located(file):
-        if module.is_emulated:
-            raise opsetc.Error(
-                f"code for {module.description['target']} runs here under qemu, whose times mean nothing: "
-                "time it on its own machine"
-            )
+        module.check_timeable()
         feeds = arrays.read_inputs(input, module.inputs) if input else sample_inputs(module.inputs, shapes)
         for info, array in zip(module.inputs, in_order(module.inputs, feeds)):
             if not info.is_static:

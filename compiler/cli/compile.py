@@ -22,6 +22,7 @@ from opsetc.cli.arguments import (
     Signature,
     StatePairs,
     Std,
+    System,
     Target,
     Threads,
     load_example,
@@ -38,9 +39,12 @@ def command(
     model: ModelPath,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A .so or a static .a; by default, MODEL's stem with .so."),
+        typer.Option(
+            "--output", "-o", help="Its suffix settles the system; .a or .lib is static. By default, after MODEL."
+        ),
     ] = None,
     target: Target = "host",
+    system: System = None,
     shape: Shapes = None,
     precision: PrecisionOption = Precision.f32,
     records: Records = None,
@@ -64,12 +68,15 @@ def command(
     ] = None,
 ) -> None:
     """Compile a model into a shared or static library and its C header."""
-    from opsetc.runtime.library_file import check_library_name
+    from opsetc.runtime.library_file import companions
+    from opsetc.targets.systems import check_library_name, find_system, system_for
 
-    shapes, output = parse_shapes(shape), output or Path(f"{model.stem}.so")
-    check_library_name(output)
+    chosen = find_system(system) if system else system_for(output or Path())
+    shapes, output = parse_shapes(shape), output or Path(f"{model.stem}{chosen.shared_suffix}")
+    check_library_name(output, chosen)
     refuse_to_overwrite(output, model, records)
-    if depfile and depfile.resolve() in (output.resolve(), output.with_suffix(".h").resolve()):
+    beside = companions(output, chosen)
+    if depfile and depfile.resolve() in (path.resolve() for path in (output, *beside)):
         raise opsetc.Error(f"{depfile}: the depfile needs a name of its own, such as {output.with_suffix('.d')}")
     with shown("compiling", progress):
         report("reading the model")
@@ -84,11 +91,11 @@ def command(
         )
         read = with_pixels(read, pixels, mean, std, colours, layout)
         sources = {model, *read.data_files, *([records] if records else [])}
-        module = opsetc.compile(read, target, None, precision.value, records, threads, name)
+        module = opsetc.compile(read, target, None, precision.value, records, threads, name, system=chosen.name)
         refuse_to_overwrite(output, *sources)
         if depfile:  # first, so that no new library is left with an old list
             refuse_to_overwrite(depfile, *sources)
             write_depfile(depfile, output, sources)
         module.save(output)
     size, targets = output.stat().st_size / 1e6, ",".join(module.description["targets"])
-    print(f"wrote {output} ({size:.2f} MB, for {targets}) and {output.with_suffix('.h')}")
+    print(f"wrote {output} ({size:.2f} MB, for {targets}) and {' and '.join(map(str, beside))}")

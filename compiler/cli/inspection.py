@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opsetc.errors import Error, file_errors, printable
 from opsetc.reports.profile import kernel_kind
-from opsetc.runtime.library_file import read_description
+from opsetc.runtime.library_file import read_description, system_of
 from opsetc.runtime.signature import TensorInfo
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def show(lines: Iterable[str]) -> None:
 def describe_library(path: Path, with_kernels: bool) -> Iterator[str]:
     about = read_description(path)
     yield f"{path}: a library of format version {about['format_version']}, from {about['compiler']}"
-    yield f"target: {about['target']} ({' '.join(about['features'])})"
+    yield f"target: {about['target']} ({' '.join(about['features'])}), on {system_of(about).title}"
     yield f"C prefix: {about['name']}; precision: {about['precision']}; threads: {about['threads'] or 'all cores'}"
     yield from _ports(*(map(TensorInfo.from_json, about[role]) for role in ("inputs", "outputs")))
     yield from (f"variable  {name}" for name in about["variables"])

@@ -1,16 +1,19 @@
-"""Static libraries: one object, in which only the model's own functions are global."""
+"""Static libraries: several of which can go into one program."""
 
 from __future__ import annotations
 
 import mmap
+import shutil
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from opsetc.runtime.elf import sections
+from opsetc.lowering.symbols import rename_internals
+from opsetc.runtime.object_files import sections
 from opsetc.targets.linker import run_tool
+from opsetc.targets.systems import System
 
 # From the ELF specification.
 _SYMBOL = np.dtype([("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("place", "<u8", 2)])
@@ -20,15 +23,28 @@ _BINDING = 0xF0  # the bits of a symbol's `info` that are 0 if it is local
 _SH_INFO = 44  # where a symbol table's header counts the local symbols
 
 
-def link_static(objects: Sequence[str], exports: Sequence[str], member: str, folder: Path) -> Path:
+def link_static(system: System, objects: Sequence[str], exports: Sequence[str], prefix: str, folder: Path) -> Path:
+    """The first of `objects` holds the description."""
+    (folder / "members").mkdir()
+    if system.object_format == "elf":
+        members = [_joined(objects, exports, folder).rename(folder / "members" / f"{prefix}.o")]
+    else:  # these formats have no partial link here, so what the objects share gets names of the model's own
+        members = [folder / "members" / f"{prefix}_{i}.o" for i in range(len(objects))]
+        for source, member in zip(objects, members):
+            with shutil.copyfile(folder / source, member).open("r+b") as file, mmap.mmap(file.fileno(), 0) as image:
+                rename_internals(image, exports)
+    kind = {"elf": "gnu", "mach-o": "darwin", "coff": "coff"}[system.object_format]
+    run_tool(["ar", f"--format={kind}", "rcsD", "library.a", *(f"members/{x.name}" for x in members)], folder)
+    return folder / "library.a"
+
+
+def _joined(objects: Sequence[str], exports: Sequence[str], folder: Path) -> Path:
+    """One ELF object, in which only `exports` are global."""
     (folder / "strip.ld").write_text("SECTIONS { /DISCARD/ : { *(.debug_*) } }")  # a partial link ignores --strip-debug
     run_tool(["ld.lld", "--relocatable", "--force-group-allocation", "-T", "strip.ld", *objects, "-o", "all.o"], folder)
     with (folder / "all.o").open("r+b") as file, mmap.mmap(file.fileno(), 0) as image:
         _make_local(image, exports)
-    (folder / "member").mkdir()
-    (folder / "all.o").rename(folder / "member" / member)
-    run_tool(["ar", "--format=gnu", "rcsD", "library.a", f"member/{member}"], folder)
-    return folder / "library.a"
+    return folder / "all.o"
 
 
 def _make_local(image: mmap.mmap, exports: Sequence[str]) -> None:

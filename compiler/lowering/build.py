@@ -28,7 +28,7 @@ from opsetc.lowering.program import Program
 from opsetc.lowering.weights_object import weights_object
 from opsetc.progress import report
 from opsetc.runtime.header import FUNCTIONS
-from opsetc.runtime.library import Library
+from opsetc.runtime.library import Library, is_foreign
 from opsetc.runtime.library_file import FORMAT_VERSION, names_archive
 from opsetc.schedules import Options
 from opsetc.targets import Cpu
@@ -82,10 +82,10 @@ class Build:
         with file_errors(tempfile.gettempdir(), "write temporary files"):
             self._folder = Path(tempfile.mkdtemp(prefix="opsetc-"))
             weakref.finalize(self, _remove, self._folder, os.getpid())
-            with weights_object(self._folder / "weights.o", self._cpu.architecture) as weights:
+            with weights_object(self._folder / "weights.o", self._cpu) as weights:
                 for label, variant in zip(self._labels, listed):
                     add(next(graphs), variant, label, weights)
-        self._source = library_source(texts, self._inputs, self._outputs)
+        self._source = library_source(texts, self._inputs, self._outputs, self._cpu.system)
         self._is_large = weights.size >= LARGE_WEIGHTS
         self.description = self.variants[self._running_variant()]
 
@@ -97,6 +97,7 @@ class Build:
             "target": options.target,
             "targets": [x.target for x in reversed(listed)],
             "architecture": options.cpu.architecture,
+            "system": options.cpu.system.name,
             "features": options.cpu.features,
             "precision": options.precision,
             "threads": self._threads,
@@ -113,9 +114,9 @@ class Build:
 
     def _running_variant(self) -> int:
         """The library itself is asked: under an emulator, the kernel's list of features is not what CPUID gives."""
-        if len(self.variants) == 1:
-            return 0
-        with self.link("model.so", "model") as built:
+        if len(self.variants) == 1 or is_foreign(self.variants[-1]):
+            return -1
+        with self.link(f"model{self._cpu.system.shared_suffix}", "model") as built:
             chosen = Library(built).description["target"]
         return next((i for i, x in enumerate(self.variants) if x["target"] == chosen), -1)
 
@@ -139,12 +140,12 @@ class Build:
             (folder / "driver.c").write_text(self._source + interface_source(prefix))
             (folder / "runtime.o").write_bytes(runtime_object(self._cpu))
             # The driver only passes numbers along, and optimising it would take longer than linear time.
-            options = ["-O0", "-fno-stack-protector", "-I", str(RUNTIME)]
+            options = ["-O0", "-fno-stack-protector", "-Wno-c23-extensions", "-I", str(RUNTIME)]
             run_compiler(self._cpu, [*options, "-c", "driver.c", "-o", "driver.o"], folder)
             objects = ["driver.o", "runtime.o", *self._objects, "../weights.o"]
             exports = [f"{prefix}_{x}" for x in FUNCTIONS]
-            if names_archive(Path(file_name)):
-                yield link_static(objects, exports, f"{prefix}.o", folder)
+            if names_archive(Path(file_name), self._cpu.system):
+                yield link_static(self._cpu.system, objects, exports, prefix, folder)
             else:
                 yield link_shared(self._cpu, objects, exports, file_name, folder)
 

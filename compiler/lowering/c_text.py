@@ -83,7 +83,7 @@ class Function:
                 lines += [x] if isinstance(x, str) else _braced(x.opening, lines_of(x.statements))
             return calls + lines
 
-        declarations = ["char *weights = opsetc_weights_address;", f"int64_t v[{max(self._variables, 1)}];"]
+        declarations = ["char *weights = addresses.weights;", f"int64_t v[{max(self._variables, 1)}];"]
         whole = _definition(f"{name}({_PARAMETERS})", declarations + lines_of(self._statements))
         return "".join([*parts, whole])
 

@@ -70,7 +70,7 @@ class GpuKernels:
             f"static const opsetc_gpu_kernel gpu_kernels[] = {{\n{kernels}  {{0}}}};\n"
             f"static const char *const gpu_checks[] = {{{checks}0}};\n"
             "static const opsetc_gpu_program gpu_program = {gpu_modules, gpu_kernels, gpu_checks, "
-            f"{', '.join(map(str, counts))}, &opsetc_weights_address, {weight_bytes}}};\n"
+            f"{', '.join(map(str, counts))}, &addresses.weights, {weight_bytes}}};\n"
         )
 
     def write_objects(self, host: Cpu, folder: Path) -> list[Path]:

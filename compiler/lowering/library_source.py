@@ -12,24 +12,28 @@ from opsetc.lowering.launcher import SMALLEST_SHARE
 from opsetc.lowering.program import Program
 from opsetc.runtime.library_file import DESCRIPTION_SECTION
 from opsetc.runtime.signature import TensorInfo
+from opsetc.targets.systems import System
 
 _ANY_NUMBER = 2**31 - 1
 
 _DATA = r"""
 #include "runtime.h"
 
-/* Behind a pointer, the weights may be more than 2 GB from the code.
-   The pointer to the description keeps the linker from dropping its section. */
-__asm__(".section .data.rel.ro,\"aw\"\n.balign 8\nopsetc_weights_address:\n"
-        ".quad opsetc_weights, opsetc_description\n.text");
-__attribute__((visibility("hidden"))) extern char *const opsetc_weights_address;
+__attribute__((visibility("hidden"))) extern char opsetc_weights[];
 
 static const opsetc_port input_ports[] = {{{inputs}{{0}}}}, output_ports[] = {{{outputs}{{0}}}};
 """
 
-_DESCRIPTION = r"""
-__asm__(".section {section},\"a\"\nopsetc_description{label}:\n.incbin \"description{label}.json\"\n.byte 0\n.text");
-__attribute__((visibility("hidden"))) extern const char opsetc_description{label}[];
+_DESCRIPTION = """
+{attribute}static const char opsetc_description{label}[] = {{
+#embed "description{label}.json"
+, 0}};
+"""
+
+_ADDRESSES = """
+/* Behind a pointer, the weights may be more than 2 GB from the code.
+   The pointer to the description keeps the linker from dropping its section. */
+static struct { char *weights; const char *description; } addresses = {opsetc_weights, opsetc_description};
 """
 
 _INTERFACE = """
@@ -57,15 +61,17 @@ class ProgramText(NamedTuple):
 
 
 def library_source(
-    programs: dict[str, ProgramText], inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+    programs: dict[str, ProgramText], inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], system: System
 ) -> str:
     """`programs` are by label, the best first. Each has the file `description{label}.json`, as has the label ""."""
     variants = (program.variant for program in programs.values())
+    section = "__TEXT," * (system.object_format == "mach-o") + DESCRIPTION_SECTION
     return "".join(
         [
             _DATA.format(inputs=_ports(inputs), outputs=_ports(outputs)),
-            _DESCRIPTION.format(section=DESCRIPTION_SECTION, label=""),
-            *(_DESCRIPTION.format(section=".rodata", label=label) for label in programs if label),
+            _DESCRIPTION.format(attribute=f'__attribute__((section("{section}"))) ', label=""),
+            _ADDRESSES,
+            *(_DESCRIPTION.format(attribute="", label=label) for label in programs if label),
             *(program.source for program in programs.values()),
             f"static const opsetc_model variants[] = {{{', '.join(variants)}}};\n",
         ]

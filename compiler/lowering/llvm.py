@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from opsetc.files import memory_file
+from opsetc.lowering.symbols import with_hidden_symbols
 from opsetc.progress import tracked
 from opsetc.targets import Cpu, usable_cores
 
@@ -38,7 +39,7 @@ def write_objects(functions: dict[str, Any], cpu: Cpu, folder: Path, batch: int 
         module = generate_code(dict(items[first : first + batch]), cpu)
         with memory_file() as draft:  # LLVM ends the process if it meets a full disk
             module.write_to_file(str(draft), "o")
-            path.write_bytes(draft.read_bytes())
+            path.write_bytes(with_hidden_symbols(draft.read_bytes(), cpu.system))
         return path
 
     with ThreadPoolExecutor(usable_cores()) as pool:

@@ -1,14 +1,17 @@
-"""The object file of the weights. It is written round them, since an assembler would hold them all in memory twice."""
+"""The object file of the weights."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from opsetc.errors import ModelError
 from opsetc.lowering.memory import ALIGNMENT, Weights
-from opsetc.runtime.elf import ELF_MAGIC
+from opsetc.runtime.object_files import ELF_MAGIC
+from opsetc.targets import Cpu
+from opsetc.targets.linker import run_compiler
 
 # From the ELF specification and the x86-64 ABI.
 _HEADER, _SECTION, _SYMBOL = map(struct.Struct, ("<6sB9xHHI16xQ4xH4xHHH", "<IIQ8xQQIIQQ", "<IBBHQQ"))
@@ -22,9 +25,37 @@ _NAMES = b"\0.lrodata\0.symtab\0.strtab\0opsetc_weights\0"
 _DATA_SECTION, _NAMES_SECTION = 1, 3
 
 
+# The directives that start the symbol `opsetc_weights`, by object format.
+_OPENINGS = {
+    "coff": '.section .rdata,"dr"\n.globl opsetc_weights\n.balign {}\nopsetc_weights:',
+    "mach-o": ".const\n.private_extern _opsetc_weights\n.balign {}\n_opsetc_weights:",
+}
+
+
+def weights_object(path: Path, cpu: Cpu) -> AbstractContextManager[Weights]:
+    """What is added to the weights becomes the symbol `opsetc_weights`."""
+    return _elf_object(path, cpu.architecture) if cpu.system.object_format == "elf" else _assembled_object(path, cpu)
+
+
 @contextmanager
-def weights_object(path: Path, architecture: str) -> Iterator[Weights]:
-    """What is added to the weights becomes the symbol `opsetc_weights`, in the section for large data."""
+def _assembled_object(path: Path, cpu: Cpu) -> Iterator[Weights]:
+    data, source, system = path.with_suffix(".bin"), path.with_suffix(".s"), cpu.system
+    with data.open("wb") as file:
+        yield (weights := Weights(file))
+        file.write(bytes(ALIGNMENT))  # a linker may drop an empty section
+    if weights.size > system.most_weight_bytes:
+        sizes = (
+            f"{weights.size / 1e9:.2f} GB, but a library for {system.title} holds {system.most_weight_bytes / 1e9:.2f}"
+        )
+        raise ModelError(f"the weights take {sizes}; `quantize` can make them smaller")
+    source.write_text(f'{_OPENINGS[system.object_format].format(ALIGNMENT)}\n.incbin "{data.name}"\n')
+    run_compiler(cpu, ["-c", source.name, "-o", path.name], path.parent)
+    data.unlink()
+
+
+@contextmanager
+def _elf_object(path: Path, architecture: str) -> Iterator[Weights]:
+    """In the section for large data. It is written round them, since an assembler holds them all in memory twice."""
     with path.open("wb") as file:
         file.seek(_HEADER.size)
         yield (weights := Weights(file))

@@ -20,6 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="TARGET",
         help="Run the tests that use opsetc_compile or opsetc_target on this target. Repeatable. Default: host.",
     )
+    group.addoption("--opsetc-system", metavar="SYSTEM", help="Build for this system, such as windows or musl.")
     parser.addini("opsetc_targets", "The targets to test on, unless --opsetc-target is given.", "args")
     parser.addini("opsetc_cache_dir", "Where compiled libraries are kept. Default: in pytest's cache.")
     parser.addini("opsetc_cache_megabytes", "The size of that cache; 0 turns it off. Default: 1024.", default="1024")
@@ -60,10 +61,12 @@ def opsetc_cache(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathF
 
 
 @pytest.fixture
-def opsetc_compile(opsetc_cache: Cache, opsetc_target: str) -> Callable[..., Module]:
+def opsetc_compile(opsetc_cache: Cache, opsetc_target: str, pytestconfig: pytest.Config) -> Callable[..., Module]:
     """`opsetc.compile` for this test's target, through a cache. Each call gives a module with fresh state."""
 
     def compile(model: Any, target: str = opsetc_target, *arguments: Any, **options: Any) -> Module:
+        if system := pytestconfig.getoption("opsetc_system"):
+            options.setdefault("system", system)
         return opsetc_cache.compile(model, target, *arguments, **options)
 
     return compile

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -12,14 +11,15 @@ from typing import Any
 
 from opsetc.compilation import compile, variant_options
 from opsetc.errors import Error, file_errors
-from opsetc.files import StrPath
+from opsetc.files import StrPath, locked
 from opsetc.graph.model import Shapes
 from opsetc.importers import ModelSource, State, read
 from opsetc.pytest_plugin.cache_keys import key_of, source_was_edited
+from opsetc.runtime.library_file import system_of
 from opsetc.runtime.module import Module, load
 from opsetc.schedules.options import Precision
 
-_SHELF = "[0-9a-f]" * 2  # entries are spread over 256 folders, each of which is also the lock of its entries
+_SHELF = "[0-9a-f]" * 2  # entries are spread over 256 folders, each with one lock for its entries
 _ENTRY = "[0-9a-f]" * 64 + ".so"
 _DRAFT = ".opsetc-draft"
 
@@ -51,7 +51,9 @@ class Cache:
     ) -> Module:
         """As `opsetc.compile`, through the folder. Each call gives a new module, with fresh state."""
         model = read(model, shapes, outputs, state, inputs=inputs, signature=signature, example=example)
-        variants = variant_options(target, precision, threads, records)  # with the settings that the records choose
+        variants = variant_options(
+            target, precision, threads, records, others.get("system")
+        )  # with the settings that the records choose
         key = self._limit and key_of(model, variants, threads, name, others)
 
         def build() -> Module:
@@ -83,14 +85,14 @@ class Cache:
         self._unchecked_bytes = 0
         entries: list[tuple[float, int, Path]] = []
         for shelf in self.folder.glob(_SHELF):
-            with suppress(BlockingIOError), _locked(shelf, fcntl.LOCK_NB):  # a busy shelf waits for the next time
+            with suppress(BlockingIOError), _locked(shelf, waits=False):  # a busy shelf waits for the next time
                 shutil.rmtree(shelf / _DRAFT, ignore_errors=True)
                 entries += [((status := path.stat()).st_mtime, status.st_size, path) for path in shelf.glob(_ENTRY)]
         total = 0
         for _, size, path in sorted(entries, reverse=True):
             total += size
             if total > self._limit:
-                with suppress(BlockingIOError), _locked(path.parent, fcntl.LOCK_NB):
+                with suppress(BlockingIOError), _locked(path.parent, waits=False):
                     path.unlink(missing_ok=True)
 
 
@@ -99,19 +101,13 @@ def _store(module: Module, entry: Path) -> None:
     draft = entry.parent / _DRAFT
     draft.mkdir(exist_ok=True)
     try:
-        module.save(draft / "model.so")
-        (draft / "model.so").replace(entry)
+        module.save(library := draft / f"model{system_of(module.description).shared_suffix}")
+        library.replace(entry)
     finally:
         shutil.rmtree(draft)
 
 
 @contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    """The kernel releases the lock if its holder is killed."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+def _locked(shelf: Path, waits: bool = True) -> Iterator[None]:
+    with (shelf / ".lock").open("ab") as file, locked(file, waits):
         yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
-        os.close(descriptor)

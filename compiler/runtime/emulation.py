@@ -1,41 +1,21 @@
-"""A context of a library for another architecture, which lives in a runner under qemu-user."""
+"""A context of a library for another architecture or system, which lives in a runner in another process."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import os
-import shutil
 import subprocess
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
 from opsetc.dtypes import Array
 from opsetc.errors import Error, LibraryError, file_errors
 from opsetc.files import memory_file
-from opsetc.runtime.library import Library, architecture_of
-from opsetc.runtime.runner import Replies, feed_request, reset_request, run_request, runner_program
+from opsetc.runtime.emulators import launched
+from opsetc.runtime.library import Library
+from opsetc.runtime.runner import Replies, feed_request, reset_request, run_request
 from opsetc.runtime.signature import TensorInfo
-
-# By architecture: Debian's name for it, and its dynamic loader.
-_SYSTEMS = {"aarch64": ("arm64", "lib/ld-linux-aarch64.so.1"), "x86_64": ("amd64", "lib64/ld-linux-x86-64.so.2")}
-
-
-def emulator(architecture: str) -> list[str]:
-    """The words that run a program for `architecture`, when put before it."""
-    if architecture not in _SYSTEMS:
-        raise LibraryError(f"the library is for {architecture}, which this opsetc cannot run")
-    debian_name, loader = _SYSTEMS[architecture]
-    qemu = shutil.which(f"qemu-{architecture}") or shutil.which(f"qemu-{architecture}-static")
-    root = os.environ.get("QEMU_LD_PREFIX", f"/usr/{architecture}-linux-gnu")
-    if qemu and Path(root, loader).exists():
-        return [qemu, "-L", root]
-    missing = f"{Path(root, loader)} is missing" if qemu else f"qemu-{architecture} is not on the PATH"
-    raise LibraryError(
-        f"a library for {architecture} runs here only under qemu, and {missing}: install qemu-user and "
-        f"libc6-{debian_name}-cross (apt), or qemu and a sysroot, with QEMU_LD_PREFIX set to it"
-    )
 
 
 class EmulatedContext:
@@ -50,7 +30,7 @@ class EmulatedContext:
         if not (self._process and self._process.is_usable):
             if self._holds_state:
                 raise LibraryError(
-                    "under qemu, the model's state does not outlast a fork, closed descriptors or a broken run: "
+                    "in a runner, the model's state does not outlast a fork, closed descriptors or a broken run: "
                     "call reset()"
                 )
             self._process = _Process(self._library, self._threads)
@@ -90,18 +70,18 @@ class _Descriptor:
 
 class _Process:
     def __init__(self, library: Library, threads: int) -> None:
-        architecture = architecture_of(library.description)
-        command, self._owner = emulator(architecture), os.getpid()
-        with file_errors(command[0], "run"), memory_file() as program, library.as_file() as copy:
-            program.write_bytes(runner_program(architecture))
-            command += [str(program), library.description["name"], str(threads), "0", str(copy)]
+        self._owner = os.getpid()
+        with file_errors("the library's runner", "run"), launched(library) as launch:
+            self._name = launch.name
+            command = [*launch.command, library.description["name"], str(threads), "0", launch.library]
             with memory_file() as log, log.open("r+b") as errors:
                 process = subprocess.Popen(
                     command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
-                    pass_fds=(int(program.name), int(copy.name)),
+                    env=os.environ | launch.environment,
+                    pass_fds=launch.descriptors,
                     start_new_session=True,  # Ctrl-C at a prompt must not cost the state
                 )
                 assert process.stdin and process.stdout
@@ -109,10 +89,10 @@ class _Process:
                 with process.stdin as requests, process.stdout as replies:
                     ends = (requests, "w"), (replies, "r"), (errors, "r")
                     self._descriptors = [_Descriptor(os.dup(file.fileno()), mode) for file, mode in ends]
-        self._end = weakref.finalize(self, _end, process, self._descriptors, self._owner)
-        self._requests, replies, self._log = (x.file for x in self._descriptors)
-        self._replies = Replies(replies)
-        self.ask([])
+            self._end = weakref.finalize(self, _end, process, self._descriptors, self._owner)
+            self._requests, replies, self._log = (x.file for x in self._descriptors)
+            self._replies = Replies(replies)
+            self.ask([])
 
     @property
     def is_usable(self) -> bool:
@@ -132,7 +112,7 @@ class _Process:
             self._log.seek(0)
             words = self._log.read().decode(errors="replace").strip()[-500:]
             self._end()
-            raise LibraryError(f"qemu stopped while it ran the library: {words or 'it was killed'}") from None
+            raise LibraryError(f"{self._name} stopped while it ran the library: {words or 'it was killed'}") from None
         except BaseException:  # such as Ctrl-C, which leaves half a reply in the pipe
             self._end()
             raise

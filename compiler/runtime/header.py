@@ -9,10 +9,11 @@ from typing import Any
 
 from opsetc.errors import Error
 from opsetc.runtime.signature import TensorInfo
+from opsetc.targets.systems import System
 
 _TEMPLATE = """\
-/* {name}: a model compiled by opsetc for {target}.
-{ports}   Link with its shared library, or with its static one and -lm -lpthread -ldl. */
+/* {name}: a model compiled by opsetc for {target} on {system}.
+{ports}   Link with its shared library, or with its static one{needs}. */
 #ifndef {name}_OPSETC_H
 #define {name}_OPSETC_H
 
@@ -85,7 +86,7 @@ def functions_of(description: Mapping[str, Any]) -> tuple[str, ...]:
     return FUNCTIONS if "has_loops" in description else FUNCTIONS[:-1]
 
 
-def header_text(description: Mapping[str, Any]) -> str:
+def header_text(description: Mapping[str, Any], system: System) -> str:
     def port(role: str, index: int, entry: Mapping[str, Any]) -> str:
         # JSON's escapes keep a name on one line; two more keep it inside the comment.
         text = json.dumps(str(TensorInfo.from_json(entry)))[1:-1].replace("*/", "*\\/").replace("/*", "/\\*")
@@ -94,6 +95,8 @@ def header_text(description: Mapping[str, Any]) -> str:
     return _TEMPLATE.format(
         name=description["name"],
         target=description["target"],
+        system=system.title,
+        needs=system.static_needs and f" and {system.static_needs}",
         ports="".join(port(role, *item) for role in ("inputs", "outputs") for item in enumerate(description[role])),
         interrupt=_INTERRUPT.format(name=description["name"]) if "set_interrupt" in functions_of(description) else "",
         tensor=files(__package__).joinpath("tensor.h").read_text(),

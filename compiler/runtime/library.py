@@ -8,16 +8,19 @@ import json
 import mmap
 import os
 import shutil
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from opsetc.errors import Error, InputError, LibraryError, file_errors
-from opsetc.files import memory_file
+from opsetc.files import HAS_NAMELESS_FILES, memory_file, temporary_file
 from opsetc.runtime.header import functions_of
-from opsetc.runtime.library_file import read_description
+from opsetc.runtime.library_file import architecture_of, read_description, system_of
+from opsetc.targets.systems import host_architecture, host_system
 
 _INPUT_FAULTS = (1, 2)  # of the error codes
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -31,19 +34,9 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "set_interrupt": (None, [ctypes.c_void_p] * 3),
 }
 
-# Python's own `mmap` keeps a descriptor, and closes it at the end, whoever has that number by then.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-
-def architecture_of(description: Mapping[str, Any]) -> str:
-    return str(description.get("architecture", "x86_64"))  # the first release had no other
-
 
 def is_foreign(description: Mapping[str, Any]) -> bool:
-    return architecture_of(description) != os.uname().machine
+    return (architecture_of(description), system_of(description)) != (host_architecture(), host_system())
 
 
 def is_on_gpu(description: Mapping[str, Any]) -> bool:
@@ -57,28 +50,26 @@ def run_error(code: int, message: bytes) -> Error:
 class Library:
     """A private copy of the file, since `dlopen` would hand back whatever it once loaded from the same path.
 
-    Only mappings hold the copy, so the program may close every descriptor, as a daemon does. One for another
-    architecture is only copied, and has no `functions`.
+    On Linux only mappings hold the copy, so the program may close every descriptor, as a daemon does. One for another
+    architecture or system is only copied, and has no `functions`.
     """
 
     def __init__(self, path: Path) -> None:
-        with file_errors(path, "read"), memory_file() as copy:
+        with file_errors(path, "read"), ExitStack() as held:
+            # Windows would add its suffix to a name that has none.
+            copy = held.enter_context(memory_file() if HAS_NAMELESS_FILES else temporary_file("model.dll"))
             shutil.copyfile(path, copy)
             self.description = read_description(copy, shown=path, to_load=True)
-            self._size = copy.stat().st_size
-            self._address = _libc.mmap(None, self._size, mmap.PROT_READ, mmap.MAP_PRIVATE, int(copy.name), 0)
-            if self._address == -1:
-                raise OSError(os.strerror(ctypes.get_errno()))
-            # At exit, other threads may still be running the code.
-            weakref.finalize(self, _libc.munmap, self._address, self._size).atexit = False
-            if is_foreign(self.description):
-                return
+            self._kept, name = (self._mapped(copy), _unique_spelling(copy)) if HAS_NAMELESS_FILES else (copy, str(copy))
             try:
-                dll = ctypes.CDLL(_unique_spelling(copy))
+                dll = None if is_foreign(self.description) else ctypes.CDLL(name)
             except OSError as error:
-                cause = str(error).removeprefix(f"{_unique_spelling(copy)}: ")
+                cause = str(error).removeprefix(f"{name}: ")
                 raise LibraryError(f"{path}: cannot load a library for {self.description['target']}: {cause}") from None
-        weakref.finalize(self, _ctypes.dlclose, dll._handle).atexit = False
+            # At exit, other threads may still be running the code.
+            weakref.finalize(self, _unload, dll, None if HAS_NAMELESS_FILES else held.pop_all()).atexit = False
+        if not dll:
+            return
         self.functions = {name: dll[f"{self.description['name']}_{name}"] for name in functions_of(self.description)}
         for name, function in self.functions.items():
             function.restype, function.argtypes = _SIGNATURES[name]
@@ -89,8 +80,32 @@ class Library:
     def as_file(self) -> Iterator[Path]:
         """A `memory_file` with the bytes that were loaded."""
         with memory_file() as copy:
-            copy.write_bytes(memoryview((ctypes.c_char * self._size).from_address(self._address)))
+            copy.write_bytes(self._kept.read_bytes() if isinstance(self._kept, Path) else self._kept)
             yield copy
+
+    def _mapped(self, copy: Path) -> memoryview:
+        """Python's own `mmap` keeps a descriptor, and closes it at the end, whoever has that number by then."""
+        size, libc = copy.stat().st_size, _libc()
+        if (address := libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, int(copy.name), 0)) == -1:
+            raise OSError(os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, libc.munmap, address, size).atexit = False
+        return memoryview((ctypes.c_char * size).from_address(address))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def _unload(dll: ctypes.CDLL | None, files: ExitStack | None) -> None:
+    if dll:
+        getattr(_ctypes, "FreeLibrary" if sys.platform == "win32" else "dlclose")(dll._handle)
+    if files:
+        files.close()
 
 
 def _unique_spelling(path: Path) -> str:

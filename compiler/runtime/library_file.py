@@ -6,50 +6,52 @@ import json
 import mmap
 import shutil
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opsetc.errors import Error, LibraryError, file_errors
+from opsetc.errors import LibraryError, file_errors
 from opsetc.files import replacing_all
-from opsetc.runtime.elf import ARCHIVE_MAGIC, ELF_MAGIC, first_member, sections
-from opsetc.runtime.header import header_text
+from opsetc.runtime.header import functions_of, header_text
+from opsetc.runtime.object_files import ARCHIVE_MAGIC, LIBRARY_MAGICS, first_member, sections
+from opsetc.targets.systems import System, find_system
 
 FORMAT_VERSION = 1
 DESCRIPTION_SECTION = ".opsetc"
 
-# Suffixes that promise another format than a library for Linux.
-_OTHER_FORMATS = {
-    **dict.fromkeys([".dll", ".lib", ".pyd", ".exe", ".obj"], "a file for Windows"),
-    **dict.fromkeys([".dylib", ".bundle", ".framework", ".xcframework", ".jnilib", ".tbd"], "a library for macOS"),
-    **dict.fromkeys([".wasm", ".wat"], "WebAssembly"),
-    **dict.fromkeys([".js", ".mjs"], "JavaScript"),
-    ".o": "an object file",
-}
+
+def system_of(description: Mapping[str, Any]) -> System:
+    return find_system(description.get("system", "linux"))  # the first releases had no other
 
 
-def check_library_name(path: Path) -> None:
-    if path.suffix.lower() == ".h" or not path.name:
-        raise Error(f"{path}: give the library a name such as net.so")
-    if promised := _OTHER_FORMATS.get(path.suffix.lower()):
-        raise Error(f"{path}: {path.suffix} means {promised}, but this is a library for Linux: name it .so or .a")
+def architecture_of(description: Mapping[str, Any]) -> str:
+    return str(description.get("architecture", "x86_64"))  # likewise
 
 
-def names_archive(path: Path) -> bool:
+def names_archive(path: Path, system: System) -> bool:
     """Whether a library that is saved there is to be static."""
-    return path.suffix.lower() == ".a"
+    return path.suffix.lower() in system.static_suffixes
+
+
+def companions(path: Path, system: System) -> list[Path]:
+    """What is saved beside a library: its header, and for a DLL its import library."""
+    has_imports = system.object_format == "coff" and not names_archive(path, system)
+    return [path.with_suffix(suffix) for suffix in [".lib"] * has_imports + [".h"]]
 
 
 def read_description(path: Path, shown: object = None, to_load: bool = False) -> dict[str, Any]:
-    """What a shared or static library says about itself, read from its ELF section without running any of it."""
+    """What a shared or static library says about itself, read from a section of its own without running any of it."""
     shown = shown or path
     with file_errors(shown, "read"), path.open("rb") as file:
         magic = file.read(len(ARCHIVE_MAGIC))
-        if not magic.startswith((ELF_MAGIC, ARCHIVE_MAGIC)):
+        if not magic.startswith(LIBRARY_MAGICS):
             raise LibraryError(f"{shown}: not a compiled library")
         is_archive = magic == ARCHIVE_MAGIC
         if is_archive and to_load:
-            raise LibraryError(f"{shown}: a static library is only for linking; to load a model, compile it to a .so")
-        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
+            raise LibraryError(
+                f"{shown}: a static library is only for linking; to load a model, compile it to a shared one"
+            )
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
             try:
                 found = sections(image, first_member(image) if is_archive else 0)
                 own = next((x for x in found if x.name == DESCRIPTION_SECTION.encode()), None)
@@ -68,12 +70,19 @@ def read_description(path: Path, shown: object = None, to_load: bool = False) ->
 
 
 def install(built: Path, path: Path) -> None:
-    """Copy a library to `path`, and write its header beside it."""
+    """Copy a library to `path`, and write its `companions`."""
+    description = read_description(built)
+    system = system_of(description)
     with file_errors(path, "write"), built.open("rb") as file:
-        if names_archive(path) and file.read(len(ARCHIVE_MAGIC)) != ARCHIVE_MAGIC:
+        if names_archive(path, system) and file.read(len(ARCHIVE_MAGIC)) != ARCHIVE_MAGIC:
             raise LibraryError(f"{path}: a loaded library cannot become a static one; compile the model again")
-    with replacing_all(path, path.with_suffix(".h")) as (library, header):
-        header.write_text(header_text(read_description(built)))
+    with replacing_all(path, *companions(path, system)) as (library, *imports, header):
+        header.write_text(header_text(description, system))
+        for draft in imports:
+            from opsetc.targets.linker import import_library  # loading a library needs no toolchain
+
+            exports = [f"{description['name']}_{name}" for name in functions_of(description)]
+            draft.write_bytes(import_library(architecture_of(description), path.name, exports))
         shutil.copyfile(built, library)
-        if not names_archive(path):
+        if not names_archive(path, system):
             library.chmod(library.stat().st_mode | (library.stat().st_mode & 0o444) >> 2)

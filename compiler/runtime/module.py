@@ -18,9 +18,10 @@ from opsetc.files import StrPath
 from opsetc.runtime.context import Context, takes_cuda_memory
 from opsetc.runtime.dlpack import CudaArray, borrow_all
 from opsetc.runtime.header import c_prefix
-from opsetc.runtime.library import Library, architecture_of, is_foreign, is_on_gpu
-from opsetc.runtime.library_file import check_library_name, install
+from opsetc.runtime.library import Library, is_foreign, is_on_gpu
+from opsetc.runtime.library_file import architecture_of, install, system_of
 from opsetc.runtime.signature import Feeds, TensorInfo, by_name, in_order, with_aliases
+from opsetc.targets.systems import check_library_name
 
 if TYPE_CHECKING:
     from opsetc.runtime.emulation import EmulatedContext
@@ -58,7 +59,7 @@ class Module:
 
     @property
     def is_emulated(self) -> bool:
-        """Whether the library is for another architecture, so that `run` goes through qemu."""
+        """Whether the library is for another architecture or system, so that `run` goes through qemu or the like."""
         return is_foreign(self.description)
 
     @property
@@ -101,11 +102,14 @@ class Module:
             for context in self._idle if self._has_state else ():
                 context.reset()
 
+    def check_timeable(self) -> None:
+        if self.is_emulated:
+            own = f"an {architecture_of(self.description)} machine with {system_of(self.description).title}"
+            raise Error(f"times under qemu or in another process mean nothing: time this library on {own}")
+
     def profile(self, inputs: Feeds, runs: int = 10) -> list[float]:
         """The median seconds that each entry of `description["kernels"]` takes. It leaves the state alone."""
-        if self.is_emulated:
-            machine = architecture_of(self.description)
-            raise Error(f"times under qemu mean nothing: time this library on an {machine} machine")
+        self.check_timeable()
         arrays = in_order(self.inputs, self._borrowed(inputs) if self._takes_cuda_memory else inputs)
         context = self._new_context()
         assert isinstance(context, Context)
@@ -121,10 +125,10 @@ class Module:
     def save(self, path: StrPath, name: str | None = None) -> None:
         """Write the library, and its header beside it. `name` prefixes its symbols, by default the file's stem.
 
-        A path that ends in .a gives a static library.
+        A path that ends in .a, or for Windows in .lib, gives a static library. A DLL also gets its import library.
         """
         path = Path(path)
-        check_library_name(path)
+        check_library_name(path, system_of(self.description))
         linked: contextlib.AbstractContextManager[Path]
         if not isinstance(self._source, Library):
             linked = self._source.link(path.name, c_prefix(path, name or self._source.name))
@@ -154,7 +158,7 @@ class Module:
     def _new_context(self) -> Context | EmulatedContext:
         if self._library is None:
             assert not isinstance(self._source, Library)
-            with self._source.link("model.so", "model") as built:
+            with self._source.link(f"model{system_of(self.description).shared_suffix}", "model") as built:
                 self._library = Library(built)
         if self.is_emulated:
             from opsetc.runtime.emulation import EmulatedContext  # it would slow every start
@@ -217,4 +221,5 @@ def _renew_locks() -> None:
         module._lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew_locks)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -4,7 +4,7 @@
 static struct {
   opsetc_slot memory;
   atomic_int is_ready, users;
-  _Atomic pid_t preparer; /* not a mutex, which a forked child could inherit while it is held */
+  atomic_int preparer; /* not a mutex, which a forked child could inherit while it is held */
 } prepared;
 
 char *opsetc_prepared(void) { return prepared.memory.data; }
@@ -12,8 +12,8 @@ char *opsetc_prepared(void) { return prepared.memory.data; }
 static int prepare_weights(opsetc_context *context) {
   const opsetc_model *model = context->model;
   while (model->prepared_bytes && !prepared.is_ready) {
-    if (atomic_exchange(&prepared.preparer, getpid()) == getpid()) {
-      nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+    if (atomic_exchange(&prepared.preparer, process_id()) == process_id()) {
+      nap();
       continue;
     }
     int failure = 0;

@@ -1,4 +1,4 @@
-/* Runs compiled libraries where Python cannot: under qemu, and on a device that is being tuned for.
+/* Runs compiled libraries where Python cannot: under qemu or Wine, and on a device that is being tuned for.
 
      runner PREFIX THREADS SECONDS LIBRARY... < requests > replies
 
@@ -17,19 +17,17 @@
                                                     the largest finite magnitude in the last run of library 0, and the
                                                     largest difference from that (two doubles) */
 #define _GNU_SOURCE
-#include <dlfcn.h>
+#include <limits.h>
 #include <math.h>
-#include <poll.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdint.h>
+#include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "tensor.h"
+#include "runtime.h"
+#include "system.h"
 
 enum { FEED = 1, RUN, RESET, PROFILE, COMPARE };
 enum { FIRST_LIBRARY = 4 }; /* among the arguments */
@@ -47,6 +45,47 @@ static FILE *replies;
 static opsetc_tensor *inputs;
 static int64_t input_count;
 static int unusable = FIRST_UNUSABLE, has_failed;
+
+#ifdef _WIN32
+#include <fcntl.h>
+
+static void *load(const char *path) { return LoadLibraryA(path); }
+static void *look_up(void *handle, const char *name) { return GetProcAddress(handle, name); }
+
+static const char *loading_error(void) {
+  static char text[64];
+  snprintf(text, sizeof text, "the library cannot be loaded: error %lu", GetLastError());
+  return text;
+}
+
+/* Only the tuner gives a time limit, and it does not run here. */
+static void set_up(int seconds) {
+  _setmode(0, _O_BINARY);
+  _setmode(1, _O_BINARY);
+  replies = stdout;
+}
+#else
+#include <dlfcn.h>
+#include <poll.h>
+
+static void *load(const char *path) { return dlopen(path, RTLD_NOW); }
+static void *look_up(void *handle, const char *name) { return dlsym(handle, name); }
+static const char *loading_error(void) { return dlerror(); }
+
+/* Ends the process, even in the middle of a run, once nobody is left to read the replies. */
+static void *watch_reader(void *unused) {
+  while (poll(&(struct pollfd){.fd = fileno(replies)}, 1, -1) < 1) continue;
+  _exit(1);
+}
+
+static void set_up(int seconds) {
+  signal(SIGALRM, SIG_DFL);
+  alarm(seconds);
+  replies = fdopen(dup(1), "w");
+  dup2(2, 1); /* a GPU's driver may print */
+  start_thread(&(thread){0}, watch_reader, NULL);
+}
+#endif
 
 static void put(const void *data, size_t bytes) { fwrite(data, 1, bytes, replies); }
 static void put_number(int64_t number) { put(&number, sizeof number); }
@@ -66,8 +105,8 @@ static _Noreturn void give_up(int code, const char *message) {
 }
 
 static void *allocate(size_t bytes) {
-  void *data;
-  if (posix_memalign(&data, 64, bytes + 1)) give_up(OPSETC_OUT_OF_MEMORY, "out of memory");
+  void *data = allocate_aligned(bytes + 1);
+  if (!data) give_up(OPSETC_OUT_OF_MEMORY, "out of memory");
   return memset(data, 0, bytes);
 }
 
@@ -99,8 +138,8 @@ static opsetc_tensor take_layout(void) {
 }
 
 static void release(opsetc_tensor *t) {
-  free(t->data);
-  free(t->shape);
+  free_aligned(t->data);
+  free_aligned(t->shape);
 }
 
 static void feed(void) {
@@ -108,7 +147,7 @@ static void feed(void) {
   if (index >= input_count) {
     opsetc_tensor *longer = allocate((index + 1) * sizeof *inputs);
     if (inputs) memcpy(longer, inputs, input_count * sizeof *inputs);
-    free(inputs);
+    free_aligned(inputs);
     inputs = longer;
     input_count = index + 1;
   }
@@ -120,7 +159,7 @@ static void feed(void) {
 /* Reads the number of outputs, and leaves them all to the context. */
 static int64_t take_outputs(library *l) {
   int64_t count = take_number();
-  free(l->outputs);
+  free_aligned(l->outputs);
   l->outputs = allocate(count * sizeof *l->outputs);
   return count;
 }
@@ -146,13 +185,7 @@ static void run(library *l) {
     }
     release(&own[i]);
   }
-  free(own);
-}
-
-static int64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000LL + now.tv_nsec;
+  free_aligned(own);
 }
 
 static int ascending(const void *a, const void *b) {
@@ -175,8 +208,8 @@ static void profile(library *l) {
     qsort(column, runs, sizeof *column, ascending);
     put(&(double){(column[(runs - 1) / 2] + column[runs / 2]) / 2}, sizeof(double));
   }
-  free(seconds);
-  free(column);
+  free_aligned(seconds);
+  free_aligned(column);
 }
 
 static void compare(library *l, const library *reference) {
@@ -199,15 +232,15 @@ static void compare(library *l, const library *reference) {
 
 static void *symbol(void *handle, const char *prefix, const char *name) {
   char *full = allocate(strlen(prefix) + strlen(name) + 1);
-  void *address = dlsym(handle, strcat(strcpy(full, prefix), name));
-  if (!address) give_up(unusable, dlerror());
-  free(full);
+  void *address = look_up(handle, strcat(strcpy(full, prefix), name));
+  if (!address) give_up(unusable, loading_error());
+  free_aligned(full);
   return address;
 }
 
 static library open_library(const char *path, const char *prefix, int threads) {
-  void *handle = dlopen(path, RTLD_NOW);
-  if (!handle) give_up(unusable, dlerror());
+  void *handle = load(path);
+  if (!handle) give_up(unusable, loading_error());
   void *(*create)(int) = symbol(handle, prefix, "_create");
   library l = {create(threads), symbol(handle, prefix, "_run"), symbol(handle, prefix, "_error"),
                symbol(handle, prefix, "_reset"), symbol(handle, prefix, "_profile")};
@@ -215,19 +248,9 @@ static library open_library(const char *path, const char *prefix, int threads) {
   return l;
 }
 
-/* Ends the process, even in the middle of a run, once nobody is left to read the replies. */
-static void *watch_reader(void *unused) {
-  while (poll(&(struct pollfd){.fd = fileno(replies)}, 1, -1) < 1) continue;
-  _exit(1);
-}
-
 int main(int count, char **arguments) {
   if (count <= FIRST_LIBRARY) return fputs("usage: runner PREFIX THREADS SECONDS LIBRARY... < requests > replies\n", stderr), 2;
-  signal(SIGALRM, SIG_DFL);
-  alarm(atoi(arguments[3]));
-  replies = fdopen(dup(1), "w");
-  dup2(2, 1); /* a GPU's driver may print */
-  pthread_create(&(pthread_t){0}, NULL, watch_reader, NULL);
+  set_up(atoi(arguments[3]));
   library *libraries = allocate(count * sizeof *libraries);
   for (int i = FIRST_LIBRARY; i < count; i++, unusable = LATER_UNUSABLE)
     libraries[i - FIRST_LIBRARY] = open_library(arguments[i], arguments[1], atoi(arguments[2]));

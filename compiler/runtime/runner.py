@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import IO, Any
@@ -13,22 +14,25 @@ import numpy as np
 
 from opsetc.dtypes import TABLE, Array
 from opsetc.runtime.library import run_error
+from opsetc.targets.systems import LINUX, MUSL, System
 
 _FEED, _RUN, _RESET, _PROFILE, _COMPARE = range(1, 6)
 FIRST_UNUSABLE = struct.pack("<q", 100)  # how the replies start if the first library cannot
 
 
 @cache
-def runner_program(architecture: str) -> bytes:
-    return linked(str(files("opsetc.runtime") / "runner.c"), architecture)
+def runner_program(architecture: str, system: System = LINUX) -> bytes:
+    options = ["-dynamic"] * (system is MUSL)  # a static program could load no library
+    return linked(str(files("opsetc.runtime") / "runner.c"), architecture, *options, system=system)
 
 
-def linked(source: str, architecture: str, *options: str) -> bytes:
+def linked(source: str, architecture: str, *options: str, system: System = LINUX) -> bytes:
     """The program or library that one C file gives, for any CPU of the architecture."""
     from opsetc.targets.cpus import BASELINES
     from opsetc.targets.linker import compiled
 
-    return compiled(BASELINES[architecture], ["-s", *options, source, "-ldl", "-lm", "-lpthread"])
+    cpu = replace(BASELINES[architecture], system=system)
+    return compiled(cpu, ["-s", *options, source, *system.static_needs.split()], cached=True)
 
 
 def feed_request(index: int, array: Array) -> bytes:

@@ -4,27 +4,18 @@
 #include "runtime.h"
 
 #include <limits.h>
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
+#include "system.h"
 #include "allocator.h"
 #include "cpu_features.h"
-#include "cpu_quota.h"
 #include "half_rounding.h"
 #include "threads.h"
 
-enum { MESSAGE_BYTES = 1024, MOST_THREADS = 1024, SMALL_PAGE = 4096 };
+enum { MOST_THREADS = 1024, SMALL_PAGE = 4096 };
 static const int64_t INTERRUPT_NANOSECONDS = 100000000;
 static const int64_t MOST_BYTES = (int64_t)1 << 40;
 static const int64_t MOST_EMPTY_EXTENT = (int64_t)1 << 31; /* a kernel may still walk the other axes of an empty tensor */
@@ -42,12 +33,10 @@ struct opsetc_context {
   char message[MESSAGE_BYTES];
 };
 
-static _Thread_local char creation_message[MESSAGE_BYTES];
-
 int opsetc_report(opsetc_context *context, int code, const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(context ? context->message : creation_message, MESSAGE_BYTES, format, arguments);
+  format_text(context ? context->message : creation_message(), MESSAGE_BYTES, format, arguments);
   va_end(arguments);
   return code;
 }
@@ -61,7 +50,7 @@ int opsetc_fail(void *status, int check) {
   return 0;
 }
 
-const char *opsetc_error(const opsetc_context *context) { return context ? context->message : creation_message; }
+const char *opsetc_error(const opsetc_context *context) { return context ? context->message : creation_message(); }
 
 /* Memory */
 
@@ -198,7 +187,7 @@ void opsetc_set_interrupt(opsetc_context *context, int (*should_stop)(void *), v
 
 int opsetc_check_interrupt(opsetc_context *context) {
   if (!context->interrupt.should_stop) return 0;
-  int64_t now = nanoseconds_of(CLOCK_MONOTONIC_COARSE), due = context->interrupt.due; /* a trip may be very short */
+  int64_t now = coarse_nanoseconds(), due = context->interrupt.due; /* a trip may be very short */
   if (now < due) return 0;
   /* It is remembered, since a GPU whose recording has failed drives the model again. */
   if (context->interrupt.has_come || (due && context->interrupt.should_stop(context->interrupt.data))) {
@@ -239,17 +228,17 @@ void opsetc_destroy(opsetc_context *context) {
   opsetc_release(context, &context->arena);
   opsetc_release(context, &context->scratch);
   if (context->gpu) context->model->backend->close(context->gpu);
-  free(context->slots);
-  free(context->outputs);
-  free(context->variables);
-  free(context->pool.workers);
-  free(context);
+  free_aligned(context->slots);
+  free_aligned(context->outputs);
+  free_aligned(context->variables);
+  free_aligned(context->pool.workers);
+  free_aligned(context);
   prepared.users--;
 }
 
 static void *zeroed(size_t count, size_t size) {
-  void *data;
-  return posix_memalign(&data, 64, count * size + 1) ? NULL : memset(data, 0, count * size);
+  void *data = allocate_aligned(count * size + 1);
+  return data ? memset(data, 0, count * size) : NULL;
 }
 
 /* Takes all the memory whose size is known, so that a run of a static model takes none. */
@@ -287,8 +276,9 @@ static int prepare(opsetc_context *context, const opsetc_model *model, int threa
 /* Choosing the code for this CPU */
 
 static const opsetc_feature *missing_feature(const opsetc_model *model) {
+  known_answers known = {0};
   for (const opsetc_feature *feature = model->features; feature->name; feature++)
-    if (!has_feature(feature)) return feature;
+    if (!has_feature(&known, feature)) return feature;
   return NULL;
 }
 

@@ -10,7 +10,7 @@ typedef struct pool pool;
 typedef struct {
   _Alignas(64) _Atomic int64_t next;
   int64_t end;
-  pthread_t thread;
+  thread thread;
   pool *pool;
 } worker;
 
@@ -23,29 +23,22 @@ struct pool {
   atomic_int is_open, epoch, is_stopping;
   _Alignas(64) atomic_int inside;
   _Alignas(64) atomic_int sleepers, status;
+  gate gate;
   char *scratch;
   int64_t scratch_stride;
   int size, started; /* both count the calling thread */
-  pid_t process;     /* in which the workers run */
+  int process;       /* in which the workers run */
   worker *workers;
 };
 
 /* A forked child inherits no workers. A handler from pthread_atfork would outlive the library when it is unloaded. */
 static void notice_fork(pool *p) {
-  if (p->started && p->process != getpid()) p->started = 0;
+  if (p->started && p->process != process_id()) p->started = 0;
 }
-
-static int64_t nanoseconds_of(clockid_t clock) {
-  struct timespec now;
-  clock_gettime(clock, &now);
-  return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
-static int64_t nanoseconds(void) { return nanoseconds_of(CLOCK_MONOTONIC); }
 
 /* One turn of a busy wait. Now and then it offers the core to whoever is being waited for. */
 static void relax(unsigned turn) {
-  if (turn % 256 == 255) sched_yield();
+  if (turn % 256 == 255) yield_core();
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #endif
@@ -71,7 +64,7 @@ static void *work(void *argument) {
       relax(turn);
       if (turn % 256 == 255 && nanoseconds() > deadline) {
         p->sleepers++;
-        syscall(SYS_futex, &p->epoch, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+        wait_while(&p->gate, &p->epoch, seen);
         p->sleepers--;
       }
     }
@@ -85,28 +78,26 @@ static void *work(void *argument) {
 
 static void wake_workers(pool *p) {
   p->epoch++;
-  if (p->sleepers) syscall(SYS_futex, &p->epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+  if (p->sleepers) wake_all(&p->gate, &p->epoch);
 }
 
 static void start_workers(pool *p) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before); /* signals belong to the program's own threads */
-  p->process = getpid();
+  open_gate(&p->gate);
+  p->process = process_id();
   p->inside = p->sleepers = 0;
   for (p->started = 1; p->started < p->size; p->started++) {
     worker *w = &p->workers[p->started];
     w->pool = p;
-    if (pthread_create(&w->thread, NULL, work, w)) break; /* fewer threads give the same results */
+    if (start_thread(&w->thread, work, w)) break; /* fewer threads give the same results */
   }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 static void stop_workers(pool *p) {
   notice_fork(p);
+  if (!p->started) return;
   p->is_stopping = 1;
   wake_workers(p);
-  for (int id = 1; id < p->started; id++) pthread_join(p->workers[id].thread, NULL);
+  for (int id = 1; id < p->started; id++) join_thread(&p->workers[id].thread);
 }
 
 static void run_tasks(pool *p, opsetc_tasks *run, const int64_t *arguments, int64_t tasks, int64_t share) {
@@ -128,10 +119,4 @@ static void run_tasks(pool *p, opsetc_tasks *run, const int64_t *arguments, int6
   do_share(p, 0);
   p->is_open = 0;
   for (unsigned turn = 0; p->inside; turn++) relax(turn);
-}
-
-/* The cores that this process may use: its affinity mask, cut down to a container's CPU quota. */
-static int usable_cores(void) {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : dim_min(CPU_COUNT(&allowed), cpu_quota(""));
 }

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 from opsetc.errors import file_errors
-from opsetc.files import memory_file
+from opsetc.files import descriptors, memory_file
 from opsetc.runtime.runner import runner_program
 from opsetc.tuning.isolation import TIMED_OUT, Failure
 from opsetc.tuning.measurement import PREFIX
@@ -68,7 +68,7 @@ class ThisMachine:
                     input=job.inputs.read_bytes() + job.requests,
                     capture_output=True,
                     timeout=seconds,
-                    pass_fds=[int(copy.name) for copy in copies],
+                    pass_fds=descriptors(*copies),
                 )
             except subprocess.TimeoutExpired:
                 return TIMED_OUT

@@ -18,6 +18,7 @@ from opsetc.files import StrPath
 from opsetc.graph.model import Model, Shapes
 from opsetc.importers import ModelSource, State, example_or, importer_of, read
 from opsetc.progress import report, shown
+from opsetc.runtime.library_file import system_of
 from opsetc.runtime.module import Module, load
 from opsetc.runtime.signature import Feeds, by_name
 from opsetc.schedules import backend_for
@@ -47,6 +48,7 @@ def verify(
     input_tensors: Iterable[str] | None = None,
     signature: str | None = None,
     example: Any = None,
+    system: str | None = None,
     reference: Reference = "auto",
     library: StrPath | Module | None = None,
     every_tensor: bool = False,
@@ -58,7 +60,7 @@ def verify(
 
     The result is true if they agree, and otherwise names the first node that departs. `reference` is by default ONNX
     Runtime if it can run the model, and otherwise the interpreter. `library` is checked in place of a new build, and
-    gives the defaults for the target and the precision. `every_tensor` compares inner tensors even if the outputs
+    gives the defaults for the target, system and precision. `every_tensor` compares inner tensors even if the outputs
     agree. `on_outputs` is given the verdict on the outputs before the search for a node begins. The other options are
     those of `compile`, whose `inputs` is `input_tensors` here.
     """
@@ -80,6 +82,7 @@ def verify(
             precision=mode,
             records=records,
             threads=threads or defaults.get("threads"),
+            system=system or (system_of(defaults).name if given else None),
         )
         with located(model.path):
             notes: list[str] = []

@@ -19,7 +19,7 @@ from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.opset.matrix.matmul import MatMul
 from opsetc.relay_ops.opset.movement.nonzero import NonZero
 from opsetc.relay_ops.opset.reductions import ReduceSum
-from opsetc.runtime.emulation import emulator
+from opsetc.runtime.emulators import emulator
 from opsetc.runtime.header import FUNCTIONS
 from opsetc.runtime.library_file import read_description
 from opsetc.targets import resolve_target

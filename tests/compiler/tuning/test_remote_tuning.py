@@ -22,7 +22,7 @@ from opsetc.records import read_records
 from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.core.convolution import convolve
 from opsetc.relay_ops.core.windows import Window
-from opsetc.runtime.emulation import emulator
+from opsetc.runtime.emulators import emulator
 from opsetc.targets import resolve_target
 from opsetc.targets.linker import run_compiler
 from opsetc.tuning import rpc, rpc_secret, rpc_services, ssh, tuner

@@ -14,11 +14,11 @@ from opsetc.relay_ops.core.attention import Attention
 from opsetc.relay_ops.core.kv_cache import WriteCache
 from opsetc.relay_ops.core.movement import Concat, Expand, Take, order_of
 from opsetc.relay_ops.core.normalization import Standardize
+from opsetc.relay_ops.core.sampling import SampleGrid
 from opsetc.relay_ops.core.softmax import LogSoftmax, Softmax
+from opsetc.relay_ops.core.sorting import ArgExtreme, Best
 from opsetc.relay_ops.core.trees import WalkTrees
 from opsetc.relay_ops.core.windows import windows_of
-from opsetc.relay_ops.opset.image.warping import SampleGrid
-from opsetc.relay_ops.opset.sort import ArgExtreme, Best
 from opsetc.schedules.operand_views import fewest_axes
 from opsetc.schedules.strided_views import is_widening
 from opsetc.schedules.template import Pattern

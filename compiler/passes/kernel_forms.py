@@ -35,8 +35,8 @@ from opsetc.relay_ops.core.movement import (
 )
 from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import View, reshape, static_ints, unsqueeze
+from opsetc.relay_ops.core.sorting import MOST_SWAPPED, Best
 from opsetc.relay_ops.core.windows import pads_of, windows_of
-from opsetc.relay_ops.opset.sort import MOST_SWAPPED, Best
 from opsetc.schedules.patterns import FEW_CHANNELS, INTERLEAVE, MOST_INTERLEAVED
 
 MOST_SHIFTS = 16  # whose crops and sums still fit one kernel

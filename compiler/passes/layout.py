@@ -33,8 +33,8 @@ from opsetc.relay_ops.core.quantization import Dequantize
 from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import View, reshape, static_ints
 from opsetc.relay_ops.core.softmax import Softmax
+from opsetc.relay_ops.core.sorting import ArgExtreme
 from opsetc.relay_ops.core.windows import channels_last
-from opsetc.relay_ops.opset.sort import ArgExtreme
 from opsetc.schedules.patterns import FEW_CHANNELS
 
 LARGEST_SPREAD_CONSTANT = 1 << 16  # elements of a constant that is broadcast so that its op can pass a view

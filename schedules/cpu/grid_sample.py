@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.core.indices import parallel_spans
+from opsetc.relay_ops.core.sampling import CUBIC_COEFFICIENT, SampleGrid
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, lift, maths, select
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.relay_ops.opset.image.warping import CUBIC_COEFFICIENT, SampleGrid
 from opsetc.schedules.cpu.loops import covering_vectors
 from opsetc.schedules.site import Site
 

@@ -1,4 +1,4 @@
-"""ArgMax and TopK with whole vectors, on the integer keys that `sort.py` orders elements by."""
+"""ArgMax and TopK with whole vectors, on the integer keys that `core/sorting.py` orders elements by."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import numpy as np
 from opsetc.dtypes import item_size, value_range
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.core.indices import parallel_spans
+from opsetc.relay_ops.core.sorting import Best, key_type, sort_key
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, lift, maths, maximum, minimum, select
 from opsetc.relay_ops.kernel.expr import intrinsic
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.relay_ops.opset.sort import Best, key_type, sort_key
 from opsetc.schedules.cpu.loops import covering_vectors, lanes_of
 from opsetc.schedules.cpu.transposition import copy_matrix
 from opsetc.schedules.site import Site

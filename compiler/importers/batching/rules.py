@@ -23,13 +23,13 @@ from opsetc.relay_ops.core.rounded_matmul import RoundBlocks, RoundedMatMul
 from opsetc.relay_ops.core.scans import Scan
 from opsetc.relay_ops.core.shapes import View
 from opsetc.relay_ops.core.softmax import Softmax
+from opsetc.relay_ops.core.sorting import Best
 from opsetc.relay_ops.declaration import axis_mask
 from opsetc.relay_ops.opset.convolution.dense import GroupConvolution
 from opsetc.relay_ops.opset.movement.gathering import GatherElements, ReversePrefixes
 from opsetc.relay_ops.opset.movement.scattering import Paste, Scatter
 from opsetc.relay_ops.opset.pooling import AvgPoolV1
 from opsetc.relay_ops.opset.quantization import FakeQuantize
-from opsetc.relay_ops.opset.sort import Best
 
 Axes: TypeAlias = dict[int, int]  # from those of an input to those of the outputs
 

@@ -44,6 +44,7 @@ from opsetc.relay_ops.core.reductions import Reduce, reduce
 from opsetc.relay_ops.core.rounded_matmul import RoundBlocks
 from opsetc.relay_ops.core.scans import CumSum, Scan
 from opsetc.relay_ops.core.shapes import View, reshape, squeeze, static_ints, unsqueeze
+from opsetc.relay_ops.core.sorting import Best
 from opsetc.relay_ops.core.state import Assign, ReadState, ReadValue, StoreState
 from opsetc.relay_ops.core.trees import IDENTITIES, Forest, WalkTrees
 from opsetc.relay_ops.core.windows import Window, channels_first, channels_last
@@ -59,7 +60,6 @@ from opsetc.relay_ops.opset.movement.slicing import Gather, Slice
 from opsetc.relay_ops.opset.normalization import MVN
 from opsetc.relay_ops.opset.reductions import ReduceMax, ReduceMin
 from opsetc.relay_ops.opset.shapes import Reshape, ShapeOf
-from opsetc.relay_ops.opset.sort import Best
 
 Form = Callable[..., Value | Sequence[Value] | None]
 F = TypeVar("F", bound=Form)

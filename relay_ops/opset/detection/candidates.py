@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opsetc.relay_ops.core.sorting import key_type, sort_key
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, lift
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.relay_ops.opset.sort import key_type, sort_key
 
 
 class Candidates:

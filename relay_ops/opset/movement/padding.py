@@ -6,16 +6,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from opsetc.graph import Dim, Value, dims, require
-from opsetc.relay_ops.core.arithmetic import clip, where
+from opsetc.relay_ops.core.arithmetic import clip
 from opsetc.relay_ops.core.movement import arange, concat, pad, take
+from opsetc.relay_ops.core.sampling import reflected
 from opsetc.relay_ops.core.shapes import Movement
 from opsetc.relay_ops.declaration import op
-
-
-def reflected(indices: Value, size: Dim, repeats_end: bool) -> Value:
-    period = dims.maximum(2 * (size - 1 + repeats_end), 1)
-    indices %= period
-    return where(indices < size, indices, period - repeats_end - indices)
 
 
 def pad_from_inside(x: Value, before: Sequence[Dim], after: Sequence[Dim], mode: str) -> Value:

@@ -12,11 +12,11 @@ from opsetc.graph import Dim, TensorType, Value, dims
 from opsetc.relay_ops.core.indices import as_index_type
 from opsetc.relay_ops.core.movement import narrow, transpose
 from opsetc.relay_ops.core.shapes import around_axis, reshape
+from opsetc.relay_ops.core.sorting import key_type, sort_key, stable_sort
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, require_type, single_int
 from opsetc.relay_ops.kernel import Code, Expr, Tensor
 from opsetc.relay_ops.opset.movement.scattering import tally
 from opsetc.relay_ops.opset.movement.slicing import gather
-from opsetc.relay_ops.opset.sort import key_type, sort_key, stable_sort
 
 
 @op(INTERNAL)

@@ -124,6 +124,11 @@ class _Variables:
         stored, is_set = ReadState(past.name, past.dtype).apply(vector(list(shape)))
         return stored if self._own & set(shape) else Select()(is_set, stored, full([], 0, past.dtype))
 
+    def _follows(self, dim: Dim, following: Dim) -> bool:
+        """Whether the size differs from an input's only in that it could be 1 and broadcast."""
+        own, other = dims.as_atom(dim), dims.as_atom(following)
+        return bool(own and other in self._input_symbols and other and own.origin == other.origin)
+
     def _shape(self, past: Value, present: Value) -> list[Dim]:
         own: dict[Hashable, int] = {}
         for axis, (dim, following) in enumerate(zip(past.shape, present.shape)):
@@ -131,7 +136,11 @@ class _Variables:
                 self._sizes[_key(dim)] = dim
             elif _key(dim) in self._sizes:
                 continue
-            elif dims.is_static(following) or (following in self._batches and not isinstance(_key(dim), str)):
+            elif (
+                dims.is_static(following)
+                or self._follows(dim, following)
+                or (following in self._batches and not isinstance(_key(dim), str))
+            ):
                 self._sizes[_key(dim)] = following
             elif following != dim:
                 own[_key(dim)] = axis

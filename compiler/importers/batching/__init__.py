@@ -25,6 +25,8 @@ from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.movement import item
 from opsetc.relay_ops.core.reductions import Reduce, require_all
 from opsetc.relay_ops.core.shapes import View, reshape
+from opsetc.relay_ops.core.state import Stateful
+from opsetc.relay_ops.opset.detection.detection_output import SingleShotOutput
 from opsetc.runtime.signature import by_name
 
 _ON_TENSORS: dict[str, Callable[..., Value]] = {
@@ -53,7 +55,7 @@ def with_new_batch(model: Model, shapes: Shapes | None) -> Model:
         size, *others = dict.fromkeys(size for _, size in asked.values())
         require(not others, f"the inputs that are fixed at a batch of 1 must all get one batch, not {[size, *others]}")
         count = dims.symbol(size or "") if size is None or isinstance(size, str) else int(size)
-        batch, own = _Batch(count), dict[Dim, Dim]()
+        batch, own = _Batch(count, model.graph), dict[Dim, Dim]()
         for x in model.graph.parameters:
             shape = tuple(own.setdefault(n, dims.copy_of(atom)) if (atom := dims.as_atom(n)) else n for n in x.shape)
             axis = asked[x][0] if x in asked else None
@@ -79,8 +81,9 @@ def _held(x: Operand) -> Value:
 
 
 class _Batch:
-    def __init__(self, count: Dim) -> None:
+    def __init__(self, count: Dim, graph: Graph) -> None:
         self.count = count
+        self.unread = {x for x in graph.results if graph.reader_counts[x] == 1}
         # What stands for each value of one sample. A failure waits until it is needed, since a check may not need it.
         self.made: dict[Value, Operand | ModelError] = {}
 
@@ -134,6 +137,13 @@ class _Batch:
             except ModelError as error:
                 raise _refusal(error.cause) from None
         if outputs is None:
+            if isinstance(op, Stateful):
+                raise _refusal(f"the variable {op.variable_id!r} holds one sample")
+            if isinstance(op, SingleShotOutput) and node.outputs[0] in self.unread and inputs[0].shape[0] == 1:
+                # It numbers its images and lists the boxes of all together, which no later node would expect.
+                return op.apply(
+                    *(placed(x, Place(0), 1, self.count).value if isinstance(x, Batched) else x for x in inputs)
+                )
             if node.expansion is None:
                 raise _refusal("it is not known to treat each sample apart")
             inner = ancestors([*node.expansion, *node.sinks], stop=lambda value: value.serial < node.serial)

@@ -16,6 +16,7 @@ from opsetc.graph.model import Model, Shapes, set_shapes
 from opsetc.graph.tracing import budget, budgeted
 from opsetc.importers.cutting import Cut
 from opsetc.importers.onnx.branch_inputs import BranchInput, with_own_sizes
+from opsetc.importers.onnx.broadcast_inputs import with_broadcast_inputs
 from opsetc.importers.onnx.cutting import cut_model
 from opsetc.importers.onnx.dispatch import convert_node, unsupported
 from opsetc.importers.onnx.functions import function_key, imported_opsets, node_count
@@ -66,7 +67,8 @@ def _read(proto: ModelProto, shapes: Shapes | None, path: Path | None) -> Model:
         scope = replace(scope, copying=scope.copying | more)
         graph, tensors = _trace(proto.graph, scope, parameters)
     output_names = [output.name for output in proto.graph.output]
-    return Model.of(graph, output_names, str(proto.graph.name), path, tensors, reader.files_read)
+    model = Model.of(graph, output_names, str(proto.graph.name), path, tensors, reader.files_read)
+    return with_broadcast_inputs(model, proto.graph)
 
 
 def _copying(graph: Graph, tensors: dict[str, Value]) -> set[str]:

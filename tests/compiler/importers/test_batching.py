@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import opsetc
-from support import assert_close, noise
+from support import SHARED, arrays_of, assert_close, needs_shared, noise
 from support.litert_oracle import Net, Spec
 from support.onnx_oracle import onnxruntime_runner, parse
+from support.openvino_oracle import core
 
 CLASSIFIER = parse(
     """g (float[1, 3, 6, 6] x) => (y) {
@@ -177,3 +178,15 @@ def test_tflite(tmp_path):
     net.op("FULLY_CONNECTED", [rows, net.constant(noise(5, 8)), None], out, "FullyConnected")
     module = opsetc.compile(net.save(tmp_path), shapes={"input_0": x.shape})
     assert_close(module.run([x]), [x.reshape(3, 8) @ noise(5, 8).T])
+
+
+@needs_shared
+def test_a_detector_lists_the_boxes_of_all_images():
+    path = SHARED / "models/face-detection-retail-0004.xml"
+    (image,), theirs = arrays_of(path, "in"), core().read_model(path)
+    images = np.concatenate([image, image[..., ::-1]])
+    theirs.reshape(images.shape)
+    want = core().compile_model(theirs, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})([images])[0][0, 0]
+    (got,) = opsetc.interpret(opsetc.read(path, {theirs.input().any_name: images.shape}), [images]).values()
+    assert got.shape[2:] == want.shape
+    assert_close(got[0, 0][got[0, 0, :, 2] > 0.1], want[want[:, 2] > 0.1])

@@ -5,7 +5,7 @@ import pytest
 
 import opsetc
 from opsetc.relay_ops.core.attention import Attention
-from support import noise, optimised
+from support import assert_close, noise, optimised
 from support.onnx_oracle import check_with_onnxruntime, parse
 
 ATTENTION = """g (float[b, 2, n, 16] q, float[b, 2, n, 16] k, float[b, 2, n, 16] v, float[b, 1, 1, n] mask) => (y) {
@@ -70,3 +70,33 @@ def test_the_caches_of_layers_share_their_length_through_the_mask(part):
     )
     _, first, second, _ = opsetc.read(proto).graph.parameters
     assert first.shape == second.shape
+
+
+def test_one_time_step_serves_a_batch():
+    proto = parse(
+        """g (int64[n] step, float[n, 3] x, float[n, 3] skip) => (y) {
+            time = Cast<to = 1>(step)  column = Unsqueeze(time, last)  waves = Sin(column)
+            shifted = Add(x, waves)  y = Mul(shifted, skip)
+        }""",
+        last=[-1],
+    )
+    module, x = opsetc.compile(proto), noise(4, 3)
+    for step, skip in ((np.arange(a) + 1, noise(b, 3, seed=1)) for a in (1, 4) for b in (1, 4)):
+        assert_close(module.run([step, x, skip])["y"], (x + np.sin(step.astype("float32"))[:, None]) * skip)
+    assert module.outputs[0].shape == ("n", 3)
+    assert opsetc.read(opsetc.read(proto), {"x": (4, 3)}).inputs[0].shape == (4,)
+    with pytest.raises(opsetc.InputError, match="axis 0 of input 'step' must be 1, or as large as that of input 'x'"):
+        module.run([np.arange(2), noise(4, 3), noise(4, 3)])
+
+
+@pytest.mark.parametrize("other", ["z = ReduceSum(b)", "z = Shape(b)", "z = Neg(b)"])
+def test_an_input_that_a_broadcast_would_change_keeps_the_full_size(other):
+    proto = parse(f"g (float[n, 3] a, float[n, 3] b) => (y, z) {{ y = Add(a, b)  {other} }}")
+    with pytest.raises(opsetc.InputError, match="must be 4"):
+        opsetc.interpret(proto, [noise(4, 3), noise(1, 3)])
+
+
+def test_a_variable_follows_the_input_that_it_broadcasts_with():
+    proto = parse("g (float[n] x, float[n] total) => (y, next) { next = Add(x, total)  y = Neg(next) }")
+    module = opsetc.compile(proto, state={"total": "next"})
+    assert [module.run([np.ones(3, "float32")])["y"].tolist() for _ in range(2)] == [[-1] * 3, [-2] * 3]

@@ -409,9 +409,10 @@ def _comparison(condition: Formula) -> str | None:
     for dim, signs in ((condition, {"zero": "==", "negative": "<"}), (1 - condition, {"zero": "!=", "negative": ">="})):
         if (atom := as_atom(dim)) and atom.kind in signs:
             left = _collect(term for term in terms(atom.arguments[0]) if term[1] > 0)
-            return (
-                f"{_spelled(left, DEEPEST_TEXT)} {signs[atom.kind]} {_spelled(left - atom.arguments[0], DEEPEST_TEXT)}"
-            )
+            sign, right = signs[atom.kind], left - atom.arguments[0]
+            if atom.kind == "negative" and dict(terms(right)).get(()) == 1:
+                sign, right = {"<": "<=", ">=": ">"}[sign], right - 1
+            return f"{_spelled(left, DEEPEST_TEXT)} {sign} {_spelled(right, DEEPEST_TEXT)}"
     return None
 
 

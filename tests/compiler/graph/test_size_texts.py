@@ -19,7 +19,7 @@ UNNAMED = parameter([3, dims.symbol()], "f32", "x").shape[1]
         ((H + 1) // 2, "(h+1)//2"),
         (3 * (H // 2), "3*(h//2)"),
         (dims.equal(N, 1), "n == 1"),
-        (N >= H, "n >= h"),
+        (N >= H, "h <= n"),
         (dims.select(dims.equal(N, 1), H, N), "max(h, n)"),
         (dims.select(dims.equal(N, 1), 3, dims.select(1 - dims.equal(H, 1), N, 1)), "?"),
         (2 * UNNAMED, "2*x.shape[1]"),

@@ -37,6 +37,7 @@ MOST_UNROLLED_TAPS = 9
 MOST_UNROLLED_STEPS = 24  # taps times the inputs of a group
 TAPS_A_TRIP = 4  # of the loop over a longer window
 MOST_SHARED_INPUTS = 4  # of a group, for which a vector that is loaded may stay in its register
+LONGEST_TESTED_RUN = 8  # with a branch for each input and output, longer ones take long to compile
 MOST_EDGE_RUNS = 3  # runs that touch a static border get code of their own, with the tests resolved
 
 Weights: TypeAlias = Callable[[int], list[Expr]]  # loads those of some taps along a line, for one input of a group
@@ -199,7 +200,7 @@ class SlidingKernel:
                 return
         first, end = part or (0, axis.count)
         length, position = run * pixels, code.variable(first, "int64")
-        edge = run if pixels == 1 else min(max(typical(inner), typical(axis.count - outer)), run)
+        edge = min(run if pixels == 1 else max(typical(inner), typical(axis.count - outer)), run, LONGEST_TESTED_RUN)
         with code.repeat_while(position < end, trips=-(-typical(axis.count) // length)):
             here = code.let(position)
             # Vectors of one pixel are slow where whole ones hold several, so then the last run moves back.

@@ -42,6 +42,8 @@ class Sliding(Algorithm[Layer]):
         *outer, axis = layer.axes
         taps, weights = taps_at_once(axis, layer.channels[0]), 1
         if self.lines > 1:
+            if layer.is_dynamic and options.cpu.multiplies_by_lane:  # the lines' pointers and tests would be spilled
+                return False
             # Vectors of several pixels gain more, since they would otherwise need a load for each multiply-add.
             most = options.cpu.costs.window_steps * min(_vectors(layer, options).pixels, 2)
             is_short = self.lines * self.run * layer.depth <= most

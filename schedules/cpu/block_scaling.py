@@ -30,7 +30,9 @@ from opsetc.targets.instructions import MicroKernel
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 128
 # By Cauchy-Schwarz, a dot product of blocks with these Euclidean norms fits in an i32. Rounding adds under 6 to a norm.
 LEFT_NORM, RIGHT_NORM = 32767 - 6, 65535 - 6
-PAIRED_LARGEST = 16383  # so that the sum of two elements is an i16 too
+# In a pair, the sum of two elements must be an i16 too. A block of inputs gives up a little of its range for that. One
+# that would have to give up more is not paired, and says so by a negative scale.
+PAIRED_LEFT, PAIRED_RIGHT, MOST_GIVEN_UP = 20479, 12287, 1.25
 # One loud element brings an error of up to 4e-5 of its size times the norm of a block of weights. The bound is 1e-3.
 LARGEST_NORM_OVER_WEIGHT = 25
 MOST_ERROR_GROWTH = 4  # in the typical output, when a few large ones settle the channels' factors
@@ -84,7 +86,7 @@ def trailing_words(micro_kernel: MicroKernel) -> int:
 
 def quantise_weights(weights: Array, micro_kernel: MicroKernel) -> Array:
     """[groups, blocks, depth, columns]: for each tap a block's integers, then the halves of its trailing words."""
-    largest = PAIRED_LARGEST if micro_kernel.is_paired else 32767
+    largest = PAIRED_RIGHT if micro_kernel.is_paired else 32767
     blocks = _balanced_blocks(weights, channel_factors(weights)).swapaxes(1, 2)
     norms = np.sqrt(np.einsum("...kc,...kc->...c", blocks, blocks, dtype="float64"))[..., None, :]
     scales = np.maximum(norms / RIGHT_NORM, np.abs(blocks).max(-2, keepdims=True) / largest).astype("float32")
@@ -139,16 +141,19 @@ def _quantise_block(
         factor.set(select(total < 1.0, 2.0**80, 2.0**-70))
         total.set(squares(factor))
     norm = code.let(maths.sqrt(total) + 2.0**-100)
+    sign: Expr | float = 1.0
     if micro_kernel.is_paired:
         largest = reduce_row(code, "max", length, lanes, lambda *place: maths.absolute(balanced(*place)))
-        norm = code.let(maximum_or_second(largest * factor * (LEFT_NORM / PAIRED_LARGEST), norm))
+        needed = code.let(maximum_or_second(largest * factor * (LEFT_NORM / PAIRED_LEFT), norm))
+        is_paired = code.let(needed <= norm * MOST_GIVEN_UP)
+        norm, sign = code.let(select(is_paired, needed, norm)), select(is_paired, 1.0, -1.0)
     ratio = code.let(LEFT_NORM / norm)
     for start, count in vectors(code, length, lanes):
         rounded = balanced(start, count) * factor * ratio + maths.ROUNDER
         target[start] = rounded.bitcast("int32").astype("int16")
     if length < size:
         target[length] = const(0, "int16", size - length)
-    target[target.size - 2] = select(norm < math.inf, norm / (factor * LEFT_NORM), math.nan).bitcast("int16")
+    target[target.size - 2] = select(norm < math.inf, norm * sign / (factor * LEFT_NORM), math.nan).bitcast("int16")
 
 
 def add_paired_terms(code: Code, cpu: Cpu, micro_kernel: MicroKernel, block: Tensor) -> None:

@@ -299,7 +299,7 @@ class Scaled(Direct):
 
 @dataclass(frozen=True)
 class PairedScaled(Scaled):
-    """The same in a `PairedTile`, which is exact on integers, but takes one bit from a block's loudest element."""
+    """The same in a `PairedTile`, which is exact on integers, for blocks in which no one input stands out."""
 
     algorithm = "paired_int16"
 
@@ -309,7 +309,7 @@ class PairedScaled(Scaled):
 
     @classmethod
     def suits(cls, layer: Layer, options: Options) -> bool:
-        """With one tap, each channel meets its largest weight, which leaves the bound room for that bit."""
+        """With one tap, each channel meets its largest weight, which leaves the bound room for the range that pairs take."""
         has_idle_adders = options.cpu.spare_adders and cls.micro_kernel(layer, options).accumulates
         return has_idle_adders and layer.taps == 1 and super().suits(layer, options)
 

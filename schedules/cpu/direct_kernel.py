@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -323,19 +324,23 @@ class DirectKernel:
         return result
 
     def _start_block(self, tile: RegisterTile, left: list[Tensor], right: Tensor, steps: Dim) -> None:
-        if not tile.micro_kernel.is_paired:
+        if not isinstance(tile, PairedTile):
             tile.fill()
             return
-        for row, source in enumerate(left):
-            row_term = self.code.let(source.vector(2 * steps, 2).bitcast("int32"))
-            for column in tile.starts:
+        terms, scales = ([x.vector(2 * word, 2).bitcast("int32") for x in left] for word in (steps, steps + 1))
+        tile.takes_pairs = self.code.let(functools.reduce(operator.or_, scales) >= 0)
+        with self.code.when(tile.takes_pairs):
+            for (row, term), column in itertools.product(enumerate(terms), tile.starts):
                 column_terms = right.vector([steps, 2 * column], 2 * self.cpu.lanes).bitcast("int32")
-                tile.sums[row, column] = maths.wrapping(operator.add)(column_terms, row_term.broadcast(self.cpu.lanes))
+                tile.sums[row, column] = maths.wrapping(operator.add)(column_terms, term.broadcast(self.cpu.lanes))
+        with self.code.otherwise():
+            tile.fill()
 
     def _add_scaled(self, tile: RegisterTile, totals: Tensor, left: list[Tensor], right: Tensor) -> None:
         lanes, last = self.cpu.lanes, right.shape[0] - 1
         for row, source in enumerate(left):
-            row_scale = self.code.let(source.vector(2 * last, 2).bitcast("float32"))
+            row_scale = source.vector(2 * last, 2).bitcast("float32")
+            row_scale = self.code.let(maths.absolute(row_scale) if tile.micro_kernel.is_paired else row_scale)
             for column in tile.starts:
                 scale = right.vector([last, 2 * column], 2 * lanes).bitcast("float32")
                 totals[row, column] = tile[row, column].astype("float32") * scale * row_scale + totals.vector(

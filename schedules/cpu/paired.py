@@ -229,14 +229,14 @@ class _Kernel(DirectKernel):
         def of_columns(table: Tensor, column: Int) -> Expr:
             return table.vector([group, panel * self.width + column], lanes)
 
-        is_finite = code.let(self.is_finite[number] != 0)
-        with code.when(is_finite & (chunk == 0)):
+        tile.takes_pairs = code.let(self.is_finite[number] != 0)
+        with code.when(tile.takes_pairs & (chunk == 0)):
             tile.fill(lambda row, column: of_columns(self.column_terms, column) - self.row_terms[number, row])
         with code.otherwise():
             tile.fill()
         left = [self.copies.at(number, chunk, row) for row in range(tile.rows)]
         hooks = self._prefetchers(left[0], (group, panel, chunk), number, 0)
-        tile.accumulate(left, self.operands.weights.at(group, panel, chunk), self.steps, hooks, is_paired=is_finite)
+        tile.accumulate(left, self.operands.weights.at(group, panel, chunk), self.steps, hooks)
         with code.when(chunk != 0):  # only now, so that no running total is longer than a chunk
             tile.fill(lambda *cell: tile[cell] + partial.vector(cell, lanes))
         with code.when(is_last):

@@ -44,7 +44,7 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) -> b
     spares = max(micro_kernel.spare_registers, cpu.spare_registers)
     if cpu.multiplies_by_lane:
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
-    if micro_kernel.is_paired and vectors > 2 and _is_tight(cpu, rows, vectors):
+    if micro_kernel.is_paired and _is_tight(cpu, rows, vectors) and (cpu.registers > 16 or vectors > 2):
         return False
     held = 2 * vectors if micro_kernel.is_paired else vectors if rows > 1 else 0
     return rows * vectors + held + spares <= cpu.registers
@@ -186,20 +186,17 @@ class PairedTile(RegisterTile):
     The sums must start from the last two terms, of which one belongs to a row and the other to a column.
     """
 
+    takes_pairs: Expr  # set it before `accumulate`; where it is false, all steps are plain
+
     def accumulate(
-        self,
-        left: Sequence[Tensor],
-        right: Right,
-        steps: Int,
-        prefetchers: Sequence[Prefetcher] = (),
-        is_paired: Expr | bool = True,
+        self, left: Sequence[Tensor], right: Right, steps: Int, prefetchers: Sequence[Prefetcher] = ()
     ) -> None:
         assert isinstance(steps, int)
         code, lanes, pairs = self.code, self.cpu.lanes, pair_count(steps)
         add_product = in_place_multiply_add(code, self.cpu, self.micro_kernel)
         is_tight, dtype = _is_tight(self.cpu, self.rows, len(self.starts)), self.micro_kernel.left
-        taken = pairs if is_paired is True else code.let(select(is_paired, const(pairs, "int64"), 0))
-        for i in code.loop(hidden_count(code, pairs) if is_paired is True else taken):
+        taken = code.let(select(self.takes_pairs, const(pairs, "int64"), 0))
+        for i in code.loop(taken):
             for prefetch in prefetchers:
                 prefetch(3 * i, 3)
             firsts, seconds = ([self._right(right, k, start, lanes) for start in self.starts] for k in (i, pairs + i))
@@ -215,6 +212,8 @@ class PairedTile(RegisterTile):
                     a0, a1 = (one, other) if is_tight else (a0, a1)
             self._steps(left, right, 2 * pairs + i, 1)
         for step in code.loop(3 * taken, steps):
+            for prefetch in prefetchers:
+                prefetch(step, 1)
             self._steps(left, right, step, 1)
 
 

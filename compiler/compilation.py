@@ -21,7 +21,7 @@ from opsetc.schedules import Options, backend_for
 from opsetc.schedules.options import Precision
 from opsetc.targets import find_gpu, resolve_target, usable_cores
 from opsetc.targets.cpus import BASELINES, on_system
-from opsetc.targets.systems import LINUX, find_system, host_architecture, host_system
+from opsetc.targets.systems import LINUX, WASM, find_system, host_architecture, host_system
 
 PORTABLE_THREADS = 4  # scheduled for when a target is named, so that its library is the same on whatever compiles it
 
@@ -98,7 +98,8 @@ def options_for(
         options = Options(resolve_target(host or BASELINES[host_architecture()]), 1, precision, gpu=gpu)
     else:
         options = Options(resolve_target(target), check_threads(threads) or usable_cores(), precision)
-    options = replace(options, cpu=on_system(options.cpu, find_system(system) if system else host_system()))
+    usual = WASM if options.cpu.system is WASM else host_system()
+    options = replace(options, cpu=on_system(options.cpu, find_system(system) if system else usual))
     if gpu and options.cpu.system is not LINUX:
         raise Error(f"a library for a GPU is only for Linux with glibc, not for {options.cpu.system.title}")
     if records is None:

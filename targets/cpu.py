@@ -33,6 +33,7 @@ class Cpu:
     architecture: ClassVar[str]  # as Linux spells it
     row_pointers: ClassVar[int]  # how many address registers an inner loop can spare for the rows of a tile
     multiplies_by_lane: ClassVar[bool]  # whether a factor can be one lane of a register, with no broadcast
+    loads_factors_first: ClassVar[bool] = False  # all those of a step, so that each row's takes a register
 
     @property
     def triple(self) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from opsetc.errors import Error
-from opsetc.targets import aarch64, x86
+from opsetc.targets import aarch64, wasm, x86
 from opsetc.targets.cpu import Cpu, llvm_features
 from opsetc.targets.cpu_quota import cpu_quotas
 from opsetc.targets.fitted_costs import with_fitted_costs
@@ -22,7 +22,7 @@ from opsetc.targets.systems import MACOS, System, host_architecture
 __all__ = ["LEVELS", "X86_FEATURES", "Cpu", "resolve_target", "usable_cores"]
 
 X86_FEATURES = x86.FEATURES
-LEVELS: dict[str, Cpu] = {cpu.name: cpu for cpu in (*x86.LEVELS, *aarch64.LEVELS)}
+LEVELS: dict[str, Cpu] = {cpu.name: cpu for cpu in (*x86.LEVELS, *aarch64.LEVELS, *wasm.LEVELS)}
 # By machine: the features that matter, and what makes a `Cpu` from a name and some of them.
 _ARCHITECTURES: dict[str, tuple[Mapping[str, tuple[Any, ...]], Callable[[str, set[str]], Cpu]]] = {
     "x86_64": (x86.FEATURES, x86.with_features),

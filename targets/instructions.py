@@ -69,4 +69,5 @@ class Intrinsics:
     compress: str | None = None  # gathers the chosen lanes of a vector at its front
     sign_bits: str | None = None  # of a vector of f32, as an i32. With a table, it and the next replace `compress`.
     permute: str | None = None  # picks any lanes of a vector of i32
+    multiply_add: str | None = None  # for a product of f32 that is added to, where LLVM does not fuse the two
     converts_float16: bool = True  # LLVM finds that instruction, but where there is none it calls a scalar function

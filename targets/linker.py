@@ -11,7 +11,7 @@ import ziglang
 
 from opsetc.errors import LibraryError, file_errors
 from opsetc.targets.cpus import Cpu
-from opsetc.targets.systems import ANDROID
+from opsetc.targets.systems import ANDROID, WASM
 
 _INCLUDE = Path(ziglang.__file__).with_name("lib") / "libc" / "include"
 
@@ -24,7 +24,11 @@ def run_compiler(cpu: Cpu, arguments: Sequence[str], folder: Path, cached: bool 
         headers = [f"-isystem{x}" for x in (_INCLUDE.parents[1] / "include", *folders)]
         command = ["clang", "-target", cpu.triple, "-nostdinc", *headers, "-fno-stack-protector"]
         command += ["-mno-outline-atomics"] * (cpu.architecture == "aarch64")
-    run_tool([*command, "-fPIC", "-g0", "-fno-sanitize=all", "-fno-addrsig", *arguments], folder, cached)
+    if cpu.system is WASM:  # the C library is linked as it is, since the threads call only its arithmetic
+        command += ["-matomics"] * ("-c" in arguments)
+    else:
+        command.append("-fPIC")
+    run_tool([*command, "-g0", "-fno-sanitize=all", "-fno-addrsig", *arguments], folder, cached)
 
 
 def compiled(cpu: Cpu, arguments: Sequence[str], cached: bool = False) -> bytes:

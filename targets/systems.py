@@ -15,7 +15,7 @@ from opsetc.errors import Error
 class System:
     name: str
     title: str
-    object_format: Literal["elf", "coff", "mach-o"]
+    object_format: Literal["elf", "coff", "mach-o", "wasm"]
     triple: str  # LLVM's, after the architecture. It holds the oldest version that a library runs on.
     zig_target: str  # likewise, of the headers and libraries that `zig cc` takes
     shared_suffix: str
@@ -46,13 +46,15 @@ WINDOWS = System(
     (".lib", ".a"),
     most_weight_bytes=_WITHIN_2_GB,
 )
-SYSTEMS = {system.name: system for system in (LINUX, MUSL, ANDROID, MACOS, WINDOWS)}
+# It takes only arithmetic from WASI's C library, so a module imports nothing of WASI.
+WASM = System("wasm", "WebAssembly", "wasm", "unknown-wasi", "wasi", ".wasm", (), "", ("wasm32",), _WITHIN_2_GB)
+SYSTEMS = {system.name: system for system in (LINUX, MUSL, ANDROID, MACOS, WINDOWS, WASM)}
 
 # Suffixes that promise something that no system's library is.
 _OTHER_FORMATS = {
     **dict.fromkeys([".pyd", ".exe"], "another kind of file for Windows"),
     **dict.fromkeys([".bundle", ".framework", ".xcframework", ".jnilib", ".tbd"], "another kind of file for macOS"),
-    **dict.fromkeys([".wasm", ".wat"], "WebAssembly"),
+    ".wat": "WebAssembly as text",
     **dict.fromkeys([".js", ".mjs"], "JavaScript"),
     **dict.fromkeys([".o", ".obj"], "an object file"),
 }

@@ -120,3 +120,4 @@ def test_a_wheel_holds_every_module_and_the_runtime(tmp_path):
         names = set(wheel.namelist())
     assert names >= {f"opsetc/{module.replace('.', '/')}.py" for _, module in sources()}
     assert names >= {f"opsetc/runtime/{path.name}" for path in (ROOT / "compiler/runtime").glob("*.[ch]")}
+    assert names >= {"opsetc/runtime/loader.mjs", "opsetc/runtime/runner.mjs"}

@@ -67,11 +67,12 @@ def command(
         bool | None, typer.Option("--progress/--no-progress", help="By default, on a terminal.")
     ] = None,
 ) -> None:
-    """Compile a model into a shared or static library and its C header."""
+    """Compile a model into a shared or static library and its C header, or into .wasm and an ES module."""
     from opsetc.runtime.library_file import companions
-    from opsetc.targets.systems import check_library_name, find_system, system_for
+    from opsetc.targets.systems import WASM, check_library_name, find_system, system_for
 
-    chosen = find_system(system) if system else system_for(output or Path())
+    chosen = find_system(system) if system else WASM if target.startswith("wasm32") else system_for(output or Path())
+    target = "wasm32" if chosen is WASM and target == "host" else target
     shapes, output = parse_shapes(shape), output or Path(f"{model.stem}{chosen.shared_suffix}")
     check_library_name(output, chosen)
     refuse_to_overwrite(output, model, records)

@@ -22,9 +22,10 @@ from opsetc.errors import file_errors
 from opsetc.graph import Graph
 from opsetc.graph.model import Model, tensor_info
 from opsetc.lowering.archive import link_static
-from opsetc.lowering.library_source import ProgramText, interface_source, library_source
+from opsetc.lowering.library_source import ProgramText, interface_source, library_source, useful_threads
 from opsetc.lowering.memory import Weights
 from opsetc.lowering.program import Program
+from opsetc.lowering.wasm_file import link_wasm
 from opsetc.lowering.weights_object import weights_object
 from opsetc.progress import report
 from opsetc.runtime.header import FUNCTIONS
@@ -102,6 +103,7 @@ class Build:
             "precision": options.precision,
             "threads": self._threads,
             "scheduled_threads": options.threads,
+            "useful_threads": useful_threads(program),
             "inputs": [info.to_json() for info in self._inputs],
             "outputs": [info.to_json() for info in self._outputs],
             "output_sizes": self._output_sizes,
@@ -144,7 +146,10 @@ class Build:
             run_compiler(self._cpu, [*options, "-c", "driver.c", "-o", "driver.o"], folder)
             objects = ["driver.o", "runtime.o", *self._objects, "../weights.o"]
             exports = [f"{prefix}_{x}" for x in FUNCTIONS]
-            if names_archive(Path(file_name), self._cpu.system):
+            if self._cpu.system.object_format == "wasm":
+                description = {"name": prefix, **self.description}
+                yield link_wasm(self._cpu, objects[:-1], self._folder / "weights.o", description, folder)
+            elif names_archive(Path(file_name), self._cpu.system):
                 yield link_static(self._cpu.system, objects, exports, prefix, folder)
             else:
                 yield link_shared(self._cpu, objects, exports, file_name, folder)

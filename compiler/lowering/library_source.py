@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opsetc.dtypes import TABLE, short_name
+from opsetc.lowering import wasm_file
 from opsetc.lowering.c_text import string_literal
 from opsetc.lowering.launcher import SMALLEST_SHARE
 from opsetc.lowering.program import Program
@@ -66,11 +67,11 @@ def library_source(
     """`programs` are by label, the best first. Each has the file `description{label}.json`, as has the label ""."""
     variants = (program.variant for program in programs.values())
     section = "__TEXT," * (system.object_format == "mach-o") + DESCRIPTION_SECTION
+    described = _DESCRIPTION.format(attribute=f'__attribute__((section("{section}"))) ', label="")
     return "".join(
         [
             _DATA.format(inputs=_ports(inputs), outputs=_ports(outputs)),
-            _DESCRIPTION.format(attribute=f'__attribute__((section("{section}"))) ', label=""),
-            _ADDRESSES,
+            wasm_file.ADDRESSES if system.object_format == "wasm" else described + _ADDRESSES,
             *(_DESCRIPTION.format(attribute="", label=label) for label in programs if label),
             *(program.source for program in programs.values()),
             f"static const opsetc_model variants[] = {{{', '.join(variants)}}};\n",
@@ -101,12 +102,12 @@ def _variant(program: Program, label: str, threads: int | None) -> str:
         *(f"opsetc_description{label}", driver.arena.size, driver.scratch_bytes, driver.prepared_bytes),
         _array("int64_t", [*slots, 0]),
         _array("int64_t", [*(driver.variable_bytes[name] for name in driver.variables), 0]),
-        *(driver.slots.count, len(driver.variables), threads or 0, _useful_threads(program), *program.backend),
+        *(driver.slots.count, len(driver.variables), threads or 0, useful_threads(program), *program.backend),
     ]
     return f"\n  {{{', '.join(map(str, fields))}}}"
 
 
-def _useful_threads(program: Program) -> int:
+def useful_threads(program: Program) -> int:
     """The most that any kernel can keep busy. A context starts no more, so a small model starts none."""
     if program.options.gpu:
         return 1

@@ -12,6 +12,7 @@ from opsetc.lowering.memory import ALIGNMENT, Weights
 from opsetc.runtime.object_files import ELF_MAGIC
 from opsetc.targets import Cpu
 from opsetc.targets.linker import run_compiler
+from opsetc.targets.systems import System
 
 # From the ELF specification and the x86-64 ABI.
 _HEADER, _SECTION, _SYMBOL = map(struct.Struct, ("<6sB9xHHI16xQ4xH4xHHH", "<IIQ8xQQIIQQ", "<IBBHQQ"))
@@ -33,14 +34,15 @@ _OPENINGS = {
 
 
 def weights_object(path: Path, cpu: Cpu) -> AbstractContextManager[Weights]:
-    """What is added to the weights becomes the symbol `opsetc_weights`."""
+    """What is added to the weights becomes the symbol `opsetc_weights`. For WebAssembly, the file is only the weights."""
+    if cpu.system.object_format == "wasm":
+        return _plain_file(path, cpu.system)
     return _elf_object(path, cpu.architecture) if cpu.system.object_format == "elf" else _assembled_object(path, cpu)
 
 
 @contextmanager
-def _assembled_object(path: Path, cpu: Cpu) -> Iterator[Weights]:
-    data, source, system = path.with_suffix(".bin"), path.with_suffix(".s"), cpu.system
-    with data.open("wb") as file:
+def _plain_file(path: Path, system: System) -> Iterator[Weights]:
+    with path.open("wb") as file:
         yield (weights := Weights(file))
         file.write(bytes(ALIGNMENT))  # a linker may drop an empty section
     if weights.size > system.most_weight_bytes:
@@ -48,6 +50,13 @@ def _assembled_object(path: Path, cpu: Cpu) -> Iterator[Weights]:
             f"{weights.size / 1e9:.2f} GB, but a library for {system.title} holds {system.most_weight_bytes / 1e9:.2f}"
         )
         raise ModelError(f"the weights take {sizes}; `quantize` can make them smaller")
+
+
+@contextmanager
+def _assembled_object(path: Path, cpu: Cpu) -> Iterator[Weights]:
+    data, source, system = path.with_suffix(".bin"), path.with_suffix(".s"), cpu.system
+    with _plain_file(data, system) as weights:
+        yield weights
     source.write_text(f'{_OPENINGS[system.object_format].format(ALIGNMENT)}\n.incbin "{data.name}"\n')
     run_compiler(cpu, ["-c", source.name, "-o", path.name], path.parent)
     data.unlink()

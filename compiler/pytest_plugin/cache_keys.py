@@ -54,7 +54,7 @@ def _sources() -> dict[str, Path]:
         f"{name}/{path.relative_to(folder)}": path
         for name, folder in folders.items()
         for path in sorted(folder.rglob("*"))
-        if path.suffix in (".py", ".c", ".h")
+        if path.suffix in (".py", ".c", ".h", ".mjs")
     }
 
 

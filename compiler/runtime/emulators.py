@@ -14,7 +14,7 @@ from opsetc.files import descriptors, memory_file, temporary_file
 from opsetc.runtime.library import Library
 from opsetc.runtime.library_file import architecture_of, system_of
 from opsetc.runtime.runner import runner_program
-from opsetc.targets.systems import LINUX, MUSL, WINDOWS, host_architecture, host_system
+from opsetc.targets.systems import LINUX, MUSL, WASM, WINDOWS, host_architecture, host_system
 
 # By architecture: Debian's name for it, and its dynamic loader.
 _SYSROOTS = {"aarch64": ("arm64", "lib/ld-linux-aarch64.so.1"), "x86_64": ("amd64", "lib64/ld-linux-x86-64.so.2")}
@@ -38,7 +38,10 @@ def launched(library: Library) -> Iterator[Launch]:
     """The files that it names last until the block ends, by when the runner must have loaded them."""
     architecture, system = architecture_of(library.description), system_of(library.description)
     is_native, is_on_linux = architecture == host_architecture(), host_system() in (LINUX, MUSL)
-    if system is WINDOWS and is_native and is_on_linux:
+    if system is WASM:
+        with library.as_file() as copy:
+            yield Launch("Node", [node(), str(Path(__file__).with_name("runner.mjs"))], str(copy), descriptors(copy))
+    elif system is WINDOWS and is_native and is_on_linux:
         command = [wine()]
         with temporary_file("runner.exe") as program, library.as_file() as copy:
             program.write_bytes(runner_program(architecture, system))
@@ -75,6 +78,12 @@ def wine() -> str:
     if found := next(filter(None, map(shutil.which, ["wine64", "/usr/lib/wine/wine64", "wine"])), None):
         return found
     raise LibraryError("a library for Windows runs here only under Wine, which is missing: install wine64 (apt)")
+
+
+def node() -> str:
+    if found := shutil.which("node"):
+        return found
+    raise LibraryError("a library for WebAssembly runs here only in Node, which is not on the PATH: install nodejs")
 
 
 def musl_loader() -> str:

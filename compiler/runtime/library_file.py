@@ -12,9 +12,10 @@ from typing import Any
 
 from opsetc.errors import LibraryError, file_errors
 from opsetc.files import replacing_all
+from opsetc.runtime.es_module import module_text, types_text
 from opsetc.runtime.header import functions_of, header_text
 from opsetc.runtime.object_files import ARCHIVE_MAGIC, LIBRARY_MAGICS, first_member, sections
-from opsetc.targets.systems import System, find_system
+from opsetc.targets.systems import WASM, System, find_system
 
 FORMAT_VERSION = 1
 DESCRIPTION_SECTION = ".opsetc"
@@ -34,7 +35,9 @@ def names_archive(path: Path, system: System) -> bool:
 
 
 def companions(path: Path, system: System) -> list[Path]:
-    """What is saved beside a library: its header, and for a DLL its import library."""
+    """What is saved beside a library: its header, and for a DLL its import library; or an ES module and its types."""
+    if system is WASM:
+        return [path.with_suffix(".mjs"), path.with_suffix(".d.mts")]
     has_imports = system.object_format == "coff" and not names_archive(path, system)
     return [path.with_suffix(suffix) for suffix in [".lib"] * has_imports + [".h"]]
 
@@ -76,6 +79,12 @@ def install(built: Path, path: Path) -> None:
     with file_errors(path, "write"), built.open("rb") as file:
         if names_archive(path, system) and file.read(len(ARCHIVE_MAGIC)) != ARCHIVE_MAGIC:
             raise LibraryError(f"{path}: a loaded library cannot become a static one; compile the model again")
+    if system is WASM:
+        with replacing_all(path, *companions(path, system)) as (library, module, types):
+            module.write_text(module_text(path.name))
+            types.write_text(types_text(description))
+            shutil.copyfile(built, library)
+        return
     with replacing_all(path, *companions(path, system)) as (library, *imports, header):
         header.write_text(header_text(description, system))
         for draft in imports:

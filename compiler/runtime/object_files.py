@@ -8,8 +8,9 @@ from typing import NamedTuple
 ELF_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 MACH_O_MAGIC = b"\xcf\xfa\xed\xfe"  # likewise
 PE_MAGIC = b"MZ"
+WASM_MAGIC = b"\0asm"
 ARCHIVE_MAGIC = b"!<arch>\n"
-LIBRARY_MAGICS = (ELF_MAGIC, MACH_O_MAGIC, PE_MAGIC, ARCHIVE_MAGIC)
+LIBRARY_MAGICS = (ELF_MAGIC, MACH_O_MAGIC, PE_MAGIC, WASM_MAGIC, ARCHIVE_MAGIC)
 LC_SYMTAB, LC_SEGMENT_64 = 0x2, 0x19
 
 _MEMBER_HEADER = struct.Struct("16s32x10s2x")
@@ -82,9 +83,28 @@ def _coff_sections(image: Image, origin: int, header: int = 0) -> Iterator[Secti
         yield Section(name.rstrip(b"\0"), flags, origin + start, size, at)
 
 
+def _wasm_sections(image: Image, origin: int) -> Iterator[Section]:
+    """Only custom sections, of kind 0, have names."""
+    at = origin + 8
+    while at < len(image):
+        size, body = _leb128(image, at + 1)
+        length, name = (0, body) if image[at] else _leb128(image, body)
+        if (end := body + size) > len(image):
+            raise ValueError("a section is cut short")
+        yield Section(bytes(image[name : name + length]), image[at], name + length, end - name - length, at)
+        at = end
+
+
+def _leb128(image: Image, at: int) -> tuple[int, int]:
+    """A number of up to 32 bits, and where it ends."""
+    length = 1 + [byte < 128 for byte in image[at : at + 5]].index(True)
+    return sum((image[at + i] & 127) << 7 * i for i in range(length)), at + length
+
+
 # An object for Windows has no magic.
 _READERS: tuple[tuple[bytes, Callable[[Image, int], Iterator[Section]]], ...] = (
     (ELF_MAGIC, _elf_sections),
     (MACH_O_MAGIC, _mach_o_sections),
     (PE_MAGIC, _pe_sections),
+    (WASM_MAGIC, _wasm_sections),
 )

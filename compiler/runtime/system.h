@@ -15,6 +15,8 @@ enum { MESSAGE_BYTES = 1024, CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
 #if defined(_WIN32)
 #include "system_windows.h"
+#elif defined(__wasm__)
+#include "system_wasm.h"
 #elif defined(__APPLE__)
 #include "system_macos.h"
 #else

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,13 @@ from opsetc.targets.instructions import MicroKernel
 class CpuDialect(Dialect):
     def __init__(self, cpu: Cpu) -> None:
         self._lanes, self._names = cpu.lanes, cpu.intrinsics
+
+    def operator(self, node: str, dtype: str, *operands: Any) -> Any:
+        if (name := self._names.multiply_add) and (node, dtype) == ("Add", "float32"):
+            for product, other in (operands, operands[::-1]):
+                if isinstance(product, tirx.Mul):
+                    return tirx.call_llvm_pure_intrin(product.ty, name, product.a, product.b, other)
+        return super().operator(node, dtype, *operands)
 
     def native(self, operation: str, a: Expr, b: Expr) -> Expr | None:
         names = self._names

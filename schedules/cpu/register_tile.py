@@ -44,6 +44,8 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) -> b
     spares = max(micro_kernel.spare_registers, cpu.spare_registers)
     if cpu.multiplies_by_lane:
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
+    if cpu.loads_factors_first:
+        return rows * vectors + rows + vectors + spares <= cpu.registers
     if micro_kernel.is_paired and _is_tight(cpu, rows, vectors) and (cpu.registers > 16 or vectors > 2):
         return False
     held = 2 * vectors if micro_kernel.is_paired else vectors if rows > 1 else 0

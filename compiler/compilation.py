@@ -52,7 +52,7 @@ def compile(
     is what to schedule for, and the default at load. `name` prefixes the C symbols. `outputs` names the tensors that
     replace the model's outputs. `progress` shows a bar, by default on a terminal or in a notebook. `state` keeps
     a decoder's "cache", or the given outputs for the given inputs, from run to run. `system` is linux, musl, android,
-    macos or windows, and by default this machine's. The others are as for `read`.
+    macos or windows, and by default this machine's; wasm32 needs none. The others are as for `read`.
     """
     variants = variant_options(target, precision, threads, records, system)
     with shown("compiling", progress):

@@ -21,9 +21,7 @@ def shape_option(name: str, help: str, *aliases: str) -> Any:
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite, .circle or .pt2 file.")]
 Runnable = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled library, or a model to compile first.")]
-Target = Annotated[
-    str, typer.Option(help="host, x86-64-v3, aarch64, a CPU (znver5), wasm32, cuda, cuda-sm_90 or opencl.")
-]
+Target = Annotated[str, typer.Option(help="host, x86-64-v3, aarch64, znver5, wasm32, cuda, cuda-sm_90 or opencl.")]
 System = Annotated[str | None, typer.Option(help="linux, musl, android, macos or windows.")]
 Shapes = Annotated[
     list[str] | None, shape_option("--shape", "Fix an input's shape; a word or ? is a dynamic size.", "--shapes")

@@ -1,7 +1,7 @@
 """Linking a library for WebAssembly.
 
 Its memory holds the stack, the weights, the module's own data and the heap, in that order. The weights are a custom
-section at the end of the file, which the loader streams into place: an engine would keep a second copy of a data section.
+section at the end of the file, which the loader streams into place: an engine keeps a copy of a data section.
 """
 
 import json

@@ -34,7 +34,7 @@ _OPENINGS = {
 
 
 def weights_object(path: Path, cpu: Cpu) -> AbstractContextManager[Weights]:
-    """What is added to the weights becomes the symbol `opsetc_weights`. For WebAssembly, the file is only the weights."""
+    """What is added to the weights becomes the symbol `opsetc_weights`. For WebAssembly, it is the whole file."""
     if cpu.system.object_format == "wasm":
         return _plain_file(path, cpu.system)
     return _elf_object(path, cpu.architecture) if cpu.system.object_format == "elf" else _assembled_object(path, cpu)

@@ -11,7 +11,7 @@ from opsetc.dtypes import TABLE, storage_type
 _TYPES = """\
 // A model compiled by opsetc for {target}.
 
-/** Elements in row-major order. Those of bool, and of types under 8 bits, take a byte each; f16 and bf16 are raw bits. */
+/** In row-major order. Elements of bool, and of types under 8 bits, take a byte each; f16 and bf16 are raw bits. */
 export interface Tensor<Data> {{
   data: Data;
   shape: readonly number[];

@@ -6,6 +6,7 @@ That function is compiled at its first call, when its weights are at hand. What 
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opsetc.compilation import variant_options
 from opsetc.dynamo.library import Library
 from opsetc.dynamo.splitting import split
-from opsetc.dynamo.weights import Snapshot
+from opsetc.dynamo.weights import Snapshot, are_equal
 from opsetc.errors import Error, ModelError
 from opsetc.graph import require
 
@@ -113,15 +114,21 @@ class CompiledGraph:
             return found[1]
         # On its first call, AOTAutograd watches the ops through a dispatch mode, under which nothing can be exported.
         with _building, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-            return self._build(arguments, is_stale=found is not None)
+            self._forget(found[0] if found else None, weights)
+            return self._build(arguments)
 
-    def _build(self, arguments: Sequence[Any], is_stale: bool) -> Library | None:
-        kept = {key: pair for key, pair in self._libraries.items() if not pair[0].is_orphaned}
-        self._rebuilds += is_stale or len(kept) < len(self._libraries)
+    def _forget(self, stale: Snapshot | None, weights: Sequence[Any]) -> None:
+        """Drop the libraries whose weights have changed or are gone. Weights that keep doing so become inputs."""
+        kept = {key: pair for key, pair in self._libraries.items() if pair[0] is not stale and not pair[0].is_orphaned}
+        if len(kept) < len(self._libraries):
+            self._rebuilds += 1
+            if self._rebuilds > MOST_REBUILDS:
+                _log.warning("some weights of a graph keep changing, so from now on they are inputs, which is slower")
+                steady = map(are_equal, weights, stale.copies) if stale else ()
+                self._weights, kept = list(itertools.compress(self._weights, steady)), {}
         self._libraries = kept
-        if self._rebuilds > MOST_REBUILDS:
-            _log.warning("the weights of a graph keep changing, so from now on they are inputs, which is slower")
-            self._weights, self._libraries = [], {}
+
+    def _build(self, arguments: Sequence[Any]) -> Library | None:
         weights = [arguments[i] for i in self._weights]
         snapshot, want = Snapshot(weights), self._parts.core.forward(*arguments)
         try:

@@ -42,7 +42,7 @@ class Snapshot:
         addresses = [x.const_data_ptr() for x in tensors]
         is_recent = self._checked_at == Snapshot._last_marking and addresses == self._addresses
         doubtful = [pair for pair in zip(tensors, self.copies) if not (is_recent and _is_marked(pair[0]))]
-        if not all(itertools.starmap(_are_equal, doubtful)):
+        if not all(itertools.starmap(are_equal, doubtful)):
             return False
         for tensor, _ in doubtful:
             _mark(tensor)
@@ -50,7 +50,7 @@ class Snapshot:
         return True
 
 
-def _are_equal(tensor: Any, copy: Any) -> bool:
+def are_equal(tensor: Any, copy: Any) -> bool:
     """Bit for bit, so that a NaN equals itself."""
     packed = tensor.contiguous()
     return packed.shape == copy.shape and not _memcmp(packed.const_data_ptr(), copy.const_data_ptr(), copy.nbytes)

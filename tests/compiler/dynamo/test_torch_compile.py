@@ -69,16 +69,16 @@ def test_changed_weights_are_noticed(runs):
     fast = compiled(net)
     changes = [
         lambda: None,
-        lambda: net.weight.data.mul_(2),  # which leaves the version counter alone
-        lambda: net.load_state_dict(nn.Linear(4, 3).state_dict()),
         lambda: setattr(net, "bias", nn.Parameter(torch.ones(3))),
-        lambda: net.bias.add_(1),
+        lambda: net.load_state_dict(nn.Linear(4, 3).state_dict()),
+        *[lambda: net.bias.data.add_(1)] * 2,  # which leaves the version counter alone
     ]
     for change in changes:
         change()
         for _ in range(2):
             check(fast(x), net(x))
-    assert libraries(runs) == backend.MOST_REBUILDS + 2  # the last takes its weights as inputs
+    assert libraries(runs) == backend.MOST_REBUILDS + 2
+    assert [x.shape for x in runs[-1][0].inputs] == [(3,), (2, 4)]  # the bias has become an input
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from tvm import relax, te, tirx, topi
 from tvm.relax import op as R
 from tvm.relax.frontend.onnx import from_onnx
+from tvm.relax.frontend.torch import from_exported_program
 
 import opsetc
 from opsetc.importers.relax import can_convert, convert_bindings
@@ -43,6 +45,29 @@ def test_a_module_from_the_onnx_front_end_becomes_a_library(keeps_weights):
     assert [(x.name, x.shape) for x in library.inputs] == [("image", ("batch", 3, "height", "width"))]
     for image in noise(1, 3, 5, 8), noise(3, 3, 12, 7) * 9:
         assert_close(library.run([image]), run_onnxruntime(network(), [image]))
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Hardswish(), torch.nn.PixelShuffle(2)
+        self.stem, self.norm = torch.nn.Sequential(*layers), torch.nn.LayerNorm(4)
+
+    def forward(self, image):
+        x = self.norm(self.stem(image))
+        x = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return x[:, :, 1::2].flatten(1), (x > 0).any(3)
+
+
+@torch.no_grad()
+def test_a_module_from_the_pytorch_front_end_matches_pytorch():
+    torch.manual_seed(0)
+    net, dynamic = Block().eval(), ({0: torch.export.Dim("batch")},)
+    model = opsetc.read(
+        from_exported_program(torch.export.export(net, (torch.ones(2, 3, 5, 4),), dynamic_shapes=dynamic))
+    )
+    image = noise(3, 3, 5, 4)
+    assert_close(opsetc.interpret(model, {"image": image}), [x.numpy() for x in net(torch.from_numpy(image))])
 
 
 def test_shapes_fix_symbolic_sizes():
@@ -116,17 +141,12 @@ def test_a_module_needs_a_main_function():
         opsetc.read(tvm.IRModule())
 
 
-def is_stateless(path):
-    return not any(word in path.read_text() for word in ('"ReadValue"', '"Assign"'))
-
-
 CONTROL_FLOW = [x for x in OPSET_CASES if x.name.startswith(("If-", "Loop-", "TensorIterator-"))]
 
 
 @pytest.mark.parametrize("path", [*sample_of(OPSET_CASES, 60), *CONTROL_FLOW], ids=lambda path: path.stem)
 def test_our_own_ops_come_back(path):
-    if is_stateless(path):
-        assert_close(opsetc.interpret(opsetc.to_relax(path), arrays_of(path, "in")), arrays_of(path, "out"))
+    assert_close(opsetc.interpret(opsetc.to_relax(path), arrays_of(path, "in")), arrays_of(path, "out"))
 
 
 def test_a_function_is_converted_in_runs_round_a_kernel_of_the_users():

@@ -258,7 +258,9 @@ class SlidingKernel:
         def add(line: Tensor, taps: Sequence[Int], tap: Int, count: int) -> None:
             self._add([(totals, self._weights_of(taps, tap, count, channels))], line, tap, count, run, channels)
 
-        for taps in code.grid(*(window.kernel for window in windows)):
+        # Unrolled, the lines of a dynamic image would each need a pointer, for which ARM has no registers to spare.
+        is_hidden = self.site.cpu.multiplies_by_lane and not dims.is_static(self.axis.size)
+        for taps in code.grid(*(hidden_count(code, x.kernel) if is_hidden else x.kernel for x in windows)):
             place = [code.index(window.source(i, tap)) for window, i, tap in zip(windows, index[1:], taps)]
             with code.when(is_inside(place, self.x.shape[1:], padded)):
                 line = self._line([index[0], *place])

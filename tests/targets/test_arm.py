@@ -189,6 +189,12 @@ def test_depthwise_tiles_of_several_lines(channels, kernel, stride):
 
 
 @needs_qemu
+def test_depthwise_on_a_dynamic_image():
+    build, arrays, shapes = layer([Window(size, 3, 1, 1, 1, 1) for size in (5, 47)], 1, 1, 10, is_dynamic=True)
+    check(build, *arrays, shapes=shapes, target="cortex-a76")
+
+
+@needs_qemu
 def test_bands_from_an_image_with_channels_first():
     def build(x):
         x = convolve(channels_last(x), constant(noise(1, 34, 3, 3, 3)), [Window(n, 3, 2) for n in (81, 75)])

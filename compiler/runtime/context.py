@@ -7,6 +7,7 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import addressof, c_char
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from opsetc.runtime.interrupts import InterruptibleRun
 from opsetc.runtime.library import Library, is_foreign, run_error
 from opsetc.runtime.signature import TensorInfo
 
+_shape_of = attrgetter("shape")
+
 
 def takes_cuda_memory(description: Mapping[str, Any]) -> bool:
     return str(description["target"]).startswith("cuda") and not is_foreign(description)
@@ -26,9 +29,11 @@ def takes_cuda_memory(description: Mapping[str, Any]) -> bool:
 class _Port:
     def __init__(self, info: TensorInfo, tensor: Tensor) -> None:
         self.info, self.tensor, self.is_static = info, tensor, info.is_static
-        self.shape = tuple(size if isinstance(size, int) else 0 for size in info.shape)
+        # What an output will have, or None if only the run tells.
+        self.shape: tuple[Any, ...] | None = info.shape if self.is_static else None
         self.sources: list[Any] | None = None  # of an output's sizes, as in the description's "output_sizes"
-        self.sizes = (ctypes.c_int64 * len(info.shape))(*self.shape)
+        self.sizes = (ctypes.c_int64 * len(info.shape))(*self.shape or ())
+        self.held: tuple[int, ...] | None = None  # what the tensor's shape is known to be; ctypes is slow to set it
         tensor.device_type, tensor.ndim, tensor.lanes, tensor.shape = CPU, len(info.shape), 1, self.sizes
         tensor.code, tensor.bits = TABLE[info.dtype.name][1:]
 
@@ -39,19 +44,16 @@ class _Port:
         except (TypeError, ValueError):  # read-only, strided, empty, or of a type without a buffer format
             array = np.asarray(array, order="C")
             self.tensor.data = array.ctypes.data
-        if not self.is_static:
+        if not self.is_static and array.shape != self.held:
+            self.held = None  # in case of an interrupt
             self.sizes[:] = list(array.shape)
-            self.tensor.shape = self.sizes
+            self.tensor.shape, self.held = self.sizes, array.shape
         return array
 
-    def room_for(self, inputs: Sequence[Array]) -> Array | None:
-        """An array for a dynamic output, if the inputs give its shape. It spares a copy, of a decoder's logits, say."""
-        if self.sources is None:
-            return None
-        try:
-            return np.empty([x if type(x) is int else inputs[x[0]].shape[x[1]] for x in self.sources], self.info.dtype)
-        except (MemoryError, ValueError):  # the library says what is wrong with such inputs
-            return None
+    def expect(self, input_shapes: Sequence[Sequence[int]]) -> None:
+        """Knowing a dynamic output's shape spares a copy, of a decoder's logits, say."""
+        if self.sources is not None:
+            self.shape = tuple([x if type(x) is int else input_shapes[x[0]][x[1]] for x in self.sources])
 
     def copy_out(self) -> Array:
         shape = self.tensor.shape[: self.tensor.ndim]
@@ -65,6 +67,7 @@ class _CudaPort(_Port):
         if type(array) is not CudaArray:
             tensor.device_type, tensor.device_id = CPU, 0
             return super().point_at(array)
+        self.held = None
         self.sizes[:] = list(array.shape)
         tensor.device_type, tensor.device_id, tensor.shape = CUDA, array.device_id, self.sizes
         tensor.data = array.address or 1  # an empty tensor may have none, and null would leave an output to the library
@@ -89,6 +92,8 @@ class Context:
         self._point_at = port.point_at
         for output, sizes in zip(self._outputs, library.description.get("output_sizes", ())):
             output.sources = sizes
+        self._follow_inputs = [x for x in self._outputs if x.sources is not None and not x.is_static]
+        self._input_shapes: list[tuple[int, ...]] | None = None  # of the last run
         has_loops = library.description.get("has_loops")  # any other run ends by itself
         self._run = InterruptibleRun(self.functions) if has_loops else self.functions["run"]
         self._arguments = self.handle, *map(addressof, self._tensors)
@@ -96,12 +101,21 @@ class Context:
     def run(self, inputs: Sequence[Array], given: Sequence[Array | None]) -> dict[str, Array]:
         """`given` holds, for each output, a packed array to fill or None."""
         _alive = list(map(self._point_at, self._inputs, inputs))
+        if self._follow_inputs and (shapes := list(map(_shape_of, inputs))) != self._input_shapes:
+            self._input_shapes = None  # in case of an interrupt
+            for port in self._follow_inputs:
+                port.expect(shapes)
+            self._input_shapes = shapes
         results: list[Array | None] = []
         for port, array in zip(self._outputs, given):
+            if array is None and port.shape is not None:
+                try:
+                    array = np.empty(port.shape, port.info.dtype)
+                except (MemoryError, ValueError):  # the library says what is wrong with inputs that ask for so much
+                    if port.is_static:
+                        raise
             if array is None:
-                array = np.empty(port.shape, port.info.dtype) if port.is_static else port.room_for(inputs)
-            if array is None:
-                port.tensor.data = None
+                port.tensor.data = port.held = None  # the library then gives the tensor a shape of its own
             else:
                 port.point_at(array)
             results.append(array)

@@ -25,6 +25,7 @@ from opsetc.runtime.library import Library
 from opsetc.targets import cpus, resolve_target
 from opsetc.targets.linker import run_compiler
 from support import CPU_TARGETS, assert_close, model_of, noise
+from support.onnx_oracle import parse
 
 WEIGHTS, X = noise(96, 80), noise(200, 96)
 WANT = np.maximum(X @ WEIGHTS, 0)
@@ -276,3 +277,15 @@ def test_a_library_holds_only_the_layers_own_weights(tmp_path, target, dtype):
     with ThreadPoolExecutor(4) as pool:
         for got in pool.map(lambda _: opsetc.Module(library).run([x]), range(8)):
             assert_close(got, want)
+
+
+def test_a_context_follows_shapes_and_targets_that_change_from_run_to_run():
+    text = "g (float[n, 2] x) => (float[n, 2] y, int64[2, m] places) { y = Neg(x) places = NonZero(x) }"
+    module, rng = opsetc.compile(parse(text)), np.random.default_rng(0)
+    for _ in range(200):
+        x = rng.integers(2, size=(rng.integers(3), 2)).astype("float32")
+        want = {"y": -x, "places": np.array(np.nonzero(x))}
+        assert_close(module.run([x], {name: np.empty_like(y) for name, y in want.items() if rng.random() < 0.5}), want)
+        for wrong in (x[:, :1], x[..., None]):
+            with pytest.raises(opsetc.InputError, match="must have the shape"):
+                module.run([wrong])

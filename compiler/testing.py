@@ -11,7 +11,7 @@ import numpy as np
 
 from opsetc.dtypes import FLOATS, HALF_FLOATS, Array, float_info
 from opsetc.errors import Error
-from opsetc.runtime.signature import TensorInfo
+from opsetc.runtime.signature import Outputs, TensorInfo, by_name
 
 __all__ = ["Difference", "assert_close", "compare", "contract_bound"]
 
@@ -119,6 +119,7 @@ def _pairs(got: Any, want: Any) -> dict[str, tuple[Any, Any]]:
         return {"the array": (got, want)}
     outputs = dict(got if isinstance(got, Mapping) else enumerate(got))
     if isinstance(want, Mapping):
+        want = by_name(got.infos, want) if isinstance(got, Outputs) else want
         if outputs.keys() != set(want):
             raise AssertionError(f"got the outputs {list(outputs)}, but want {list(want)}")
         want = [want[name] for name in outputs]

@@ -22,6 +22,7 @@ class Network:
 
     def __init__(self, results: Sequence[Result], sinks: Sequence[Node], parameters: Sequence[Parameter]) -> None:
         self.results, self.sinks, self.parameters = list(results), list(sinks), list(parameters)
+        self._aliases: dict[str, Parameter] = {}  # the other names that a file has for its inputs
 
     @classmethod
     def of(cls, model: Model) -> Network:
@@ -41,7 +42,9 @@ class Network:
         results = [Result(output(value)) for value in model.graph.results]
         for end, name in zip([*parameters, *results], model.input_names + model.output_names):
             end.output(0).set_names({name})
-        return cls(results, [output(value).node for value in model.graph.sinks], parameters)
+        network = cls(results, [output(value).node for value in model.graph.sinks], parameters)
+        network._aliases = {alias: node for info, node in zip(model.inputs, parameters) for alias in info.aliases}
+        return network
 
     def get_parameters(self) -> list[Parameter]:
         return list(self.parameters)
@@ -84,6 +87,8 @@ class Network:
         return next((i for i, x in enumerate(self.results) if output in (x.output(0), x.input_value(0))), -1)
 
     def input(self, key: int | str | None = None) -> Output:
+        if isinstance(key, str) and key in self._aliases:
+            key = _input_name(self._aliases[key])
         return _find(self.parameters, [_input_name(x) for x in self.parameters], key, "input")
 
     def output(self, key: int | str | None = None) -> Output:
@@ -128,7 +133,8 @@ class Network:
             tuple(value for node in nodes for value in values[node])
             for nodes in (self.parameters, self.results, self.sinks)
         )
-        model = Model.of(Graph(parameters, results, sinks), _output_names(self.results), name, tensors=_tensors(values))
+        tensors = {alias: values[x][0] for alias, x in self._aliases.items() if x in values} | _tensors(values)
+        model = Model.of(Graph(parameters, results, sinks), _output_names(self.results), name, tensors=tensors)
         model.network = self
         return model
 

@@ -25,6 +25,7 @@ class TensorInfo:
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the tensor's other names in its model
     # What integers are indices of; for floats, those of the last axis.
     labels: tuple[str | int, ...] | None = field(default=None, compare=False, repr=False)
+    _last_fit: list[Any] = field(default_factory=lambda: [None], init=False, compare=False, repr=False)
 
     @property
     def is_static(self) -> bool:
@@ -68,12 +69,15 @@ class TensorInfo:
         return array  # type: ignore[no-any-return]  # a CudaArray goes only to a context that takes one
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
-        if shape == self.shape:
+        if shape == self._last_fit[0]:
             return True
         for own, size in zip(self.shape, shape):
             if own != size and isinstance(own, int):
                 return False
-        return len(shape) == len(self.shape)
+        if len(shape) != len(self.shape):
+            return False
+        self._last_fit[0] = shape
+        return True
 
 
 def by_name(infos: Sequence[TensorInfo], given: Mapping[str, T]) -> dict[str, T]:
@@ -104,6 +108,9 @@ class Outputs(dict[str, Array]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return super().get(self._name(key), default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(self._name(key), *default)
 
 
 def with_aliases(infos: Sequence[TensorInfo], arrays: dict[str, Array]) -> dict[str, Array]:

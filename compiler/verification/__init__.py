@@ -17,6 +17,7 @@ from opsetc.errors import Error, InputError, located
 from opsetc.files import StrPath
 from opsetc.graph.model import Model, Shapes
 from opsetc.importers import ModelSource, State, example_or, importer_of, read
+from opsetc.importers.cutting import listed
 from opsetc.progress import report, shown
 from opsetc.runtime.library_file import system_of
 from opsetc.runtime.module import Module, load
@@ -67,7 +68,7 @@ def verify(
     with shown("verifying", progress):
         report("reading the model")
         source, given = model, load(library, threads) if isinstance(library, str | PathLike) else library
-        example = example_or(example, model, inputs)
+        example, outputs = example_or(example, model, inputs), listed(outputs)
         if signature is not None or input_tensors is not None or example is not None:
             ends = None if state else [info.name for info in given.outputs] if given else outputs
             sizes = shapes if not given else None if example is None else {x.name: x.shape for x in given.inputs}

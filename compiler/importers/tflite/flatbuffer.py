@@ -37,9 +37,8 @@ T = TypeVar("T")
 class Step:
     """An operator, with its tensors as indices."""
 
-    kind: (
-        str  # the builtin op's name, or "CUSTOM" and the custom op's; "with" and an option that is not read may follow
-    )
+    # The builtin op's name, or "CUSTOM" and the custom op's. "with" and an option that is not read may follow.
+    kind: str
     options: dict[str, Any]
     inputs: list[int]
     outputs: list[int]

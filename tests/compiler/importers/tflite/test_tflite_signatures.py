@@ -100,3 +100,16 @@ def test_an_input_and_an_output_may_share_a_name(tmp_path):
     assert opsetc.verify(path, {"total": A, "x": B}, signature="step", every_tensor=True)
     module = opsetc.compile(path, state={"total": "total"})
     assert_close([module.run([B])["negated"] for _ in range(2)][1], -2 * B)
+
+
+def test_the_tensors_own_names_outlast_a_reshape_and_serve_in_tests(tmp_path):
+    model = opsetc.read(path := codec("serving_default").save(tmp_path))
+    model.reshape({"input_0": [2, 3], "right": [2, 3]})
+    assert model.input("input_1").get_any_name() == "right"
+    got = opsetc.interpret(model, {"input_0": A, "input_1": B})
+    opsetc.testing.assert_close(got, {"SUB_2": A - B, "negated": B - A})
+    with pytest.raises(AssertionError, match="output 'result'"):
+        opsetc.testing.assert_close(got, {"SUB_2": B - A, "NEG_3": B - A})
+    assert_close(got.pop("SUB_2"), A - B)
+    assert list(got) == ["negated"]
+    assert list(opsetc.verify(path, signature="serving_default", outputs=iter(["SUB_2"])).outputs) == ["SUB_2"]

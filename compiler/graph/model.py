@@ -118,9 +118,12 @@ class Model:
             return self.with_parameters(set_shapes(self.graph.parameters, by_name(self.inputs, shapes)))
 
     def with_parameters(
-        self, parameters: Sequence[Value], prepare: Callable[..., Sequence[Value]] = lambda *given: given
+        self,
+        parameters: Sequence[Value],
+        prepare: Callable[..., Iterable[Value]] = lambda *given: given,
+        finish: Callable[..., Iterable[Value]] = lambda *results: results,
     ) -> Model:
-        """This model with new inputs in place of its own, from which `prepare` makes what its nodes read."""
+        """This model with new inputs, from which `prepare` makes what its nodes read. `finish` makes its outputs."""
         new = {value: value for value in self.tensors.values() if value.foldable}
 
         def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
@@ -128,8 +131,8 @@ class Model:
             new.update(zip(node.outputs, outputs))
             return outputs
 
-        graph = Graph.trace(parameters, lambda *given: self.graph.inline(*prepare(*given), visit=copied))
-        new.update(zip(self.graph.parameters, parameters))
+        graph = Graph.trace(parameters, lambda *given: finish(*self.graph.inline(*prepare(*given), visit=copied)))
+        new.update(zip((*self.graph.results, *self.graph.parameters), (*graph.results, *parameters)))
         tensors = {name: new[value] for name, value in self.tensors.items() if value in new}
         return Model.of(graph, self.output_names, self.name, self.path, tensors, self.data_files)
 

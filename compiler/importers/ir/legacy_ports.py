@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from opsetc.graph import Graph, Node, Value, parameter
+from opsetc.graph import parameter
 from opsetc.graph.model import Model
 from opsetc.relay_ops.core.conversion import cast, narrowed
 
@@ -21,18 +21,8 @@ def with_legacy_ports(model: Model, names: Container[str]) -> Model:
     ]
     if input_types + output_types == [value.dtype for value in old.parameters + old.results]:
         return model
-    new = {value: value for value in model.tensors.values() if value.foldable}
-
-    def copied(node: Node, *inputs: Value) -> tuple[Value, ...]:
-        outputs = node.op.apply(*inputs)
-        new.update(zip(node.outputs, outputs))
-        return outputs
-
-    def build(*inputs: Value) -> list[Value]:
-        arguments = (narrowed(x, declared.dtype) for x, declared in zip(inputs, old.parameters))
-        return list(map(cast, old.inline(*arguments, visit=copied), output_types))
-
-    graph = Graph.trace([parameter(x.shape, dtype, x.name) for x, dtype in zip(old.parameters, input_types)], build)
-    new.update(zip(old.results + old.parameters, graph.results + graph.parameters))
-    tensors = {name: new[value] for name, value in model.tensors.items() if value in new}
-    return Model.of(graph, model.output_names, model.name, model.path, tensors, model.data_files)
+    return model.with_parameters(
+        [parameter(x.shape, dtype, x.name) for x, dtype in zip(old.parameters, input_types)],
+        lambda *inputs: (narrowed(x, declared.dtype) for x, declared in zip(inputs, old.parameters)),
+        lambda *results: map(cast, results, output_types),
+    )

@@ -127,7 +127,7 @@ def _follow(nodes: Iterable[Node], orders: dict[Value, tuple[int, ...]], convolv
 def _parameters(old: Sequence[Value], image: Value, axis: int, colours: Colours) -> list[Value]:
     """A symbol belongs to the first value that has it, so every input gets new ones."""
     sizes = {size: size for x in old for size in x.shape}
-    sizes |= {size: dims.symbol(atom.name, atom.low, atom.high) for size in sizes if (atom := dims.as_atom(size))}
+    sizes |= {size: dims.copy_of(atom) for size in sizes if (atom := dims.as_atom(size))}
     batch, height, width = (sizes[size] for i, size in enumerate(image.shape) if i != axis)
     if colours == "nv12":
         is_odd = any(isinstance(size, int) and size % 2 for size in (height, width))

@@ -120,18 +120,19 @@ class OnnxRuntime(Interpreter):
         import onnx
         import onnxruntime
 
+        from opsetc.importers.onnx.sequence_outputs import with_items_as_outputs
+
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.intra_op_num_threads = (
-            1  # with more, the sums of trees and the ranges of quantised LSTMs depend on them
-        )
+        options.intra_op_num_threads = 1  # the sums of trees and the ranges of quantised LSTMs depend on their number
         if isinstance(self._source, onnx.ModelProto):
             proto = onnx.ModelProto.FromString(self._source.SerializeToString())
         else:
             proto = onnx.ModelProto.FromString(Path(self._source).read_bytes())
             folder = str(Path(self._source).absolute().parent)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        proto = with_items_as_outputs(proto)
         listed = {output.name for output in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in listed)
         try:

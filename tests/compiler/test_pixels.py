@@ -135,3 +135,11 @@ def test_the_commands(tmp_path, monkeypatch):
     assert_close(list(opsetc.interpret("net.xml", feeds).values()), want)
     assert command("verify", "net.onnx", "--library", "net.so", *flags) == 0
     assert command("compile", "net.onnx", *flags[2:]) == command("compile", "net.onnx", *flags[:3], "half") == 2
+
+
+@pytest.mark.parametrize("colours", ["bgr", "nv12"])
+def test_a_model_for_one_frame_takes_a_batch(colours):
+    model = opsetc.with_pixels(network("1, 3, 6, 8"), "image", MEAN, STD, colours)
+    frame, rgb = frame_and_rgb(colours, 3, 6, 8)
+    got = opsetc.interpret(opsetc.read(model, {"image": frame.shape}), [np.ones(3, "float32"), frame])
+    assert_close(list(got.values()), expected(network("n, 3, 6, 8"), rgb))

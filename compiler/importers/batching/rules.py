@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from opsetc.dtypes import FLOATS
 from opsetc.errors import ModelError
 from opsetc.graph import Dim, Node, Shape, Value, dims, vector
+from opsetc.graph.labels import Labelled
 from opsetc.importers.batching.layouts import Batched, Operand, Place, placed, with_batch, with_rank
 from opsetc.relay_ops.core.attention import Attention
 from opsetc.relay_ops.core.conversion import Convert
 from opsetc.relay_ops.core.convolution import Conv
+from opsetc.relay_ops.core.coupling import MinimiseOnSimplex
 from opsetc.relay_ops.core.elementwise import Broadcasting, Elementwise
 from opsetc.relay_ops.core.fft import SmoothFft
 from opsetc.relay_ops.core.indices import FlatPositions
@@ -24,8 +27,10 @@ from opsetc.relay_ops.core.scans import Scan
 from opsetc.relay_ops.core.shapes import View
 from opsetc.relay_ops.core.softmax import Softmax
 from opsetc.relay_ops.core.sorting import Best
+from opsetc.relay_ops.core.trees import WalkTrees
 from opsetc.relay_ops.declaration import axis_mask
 from opsetc.relay_ops.opset.convolution.dense import GroupConvolution
+from opsetc.relay_ops.opset.image.colour import NV12toRGB
 from opsetc.relay_ops.opset.movement.gathering import GatherElements, ReversePrefixes
 from opsetc.relay_ops.opset.movement.scattering import Paste, Scatter
 from opsetc.relay_ops.opset.pooling import AvgPoolV1
@@ -95,6 +100,12 @@ def _axes(node: Node, inputs: Sequence[Operand], shape: Shape) -> list[Axes] | N
             return [aligned(y, but(-1, -2)) for y in inputs]
         case Conv() | Pool() | GroupConvolution() | AvgPoolV1() | FlatPositions():
             return [{0: 0}]
+        case WalkTrees() | MinimiseOnSimplex():
+            return [{0: 0}]
+        case NV12toRGB():
+            return [{0: 0}] * len(inputs)
+        case Labelled():
+            return [but(-1) if node.outputs[0].dtype in FLOATS else but()]
         case RoundBlocks() | RoundedMatMul():
             return [but(-1)]
         case Softmax():

@@ -16,6 +16,7 @@ from opsetc.importers.cutting import Cut
 from opsetc.importers.ir.attributes import DYNAMIC_RANK, op_class, read_attributes, read_shape
 from opsetc.importers.ir.cutting import Port, cut_network
 from opsetc.importers.ir.document import Layer, Network, parse, split_names, text
+from opsetc.importers.ir.labels import with_labels
 from opsetc.importers.ir.legacy_ports import with_legacy_ports
 from opsetc.importers.ir.port_maps import READERS
 from opsetc.importers.ir.weights import Weights
@@ -48,7 +49,7 @@ def read_file(path: Path, shapes: Shapes | None = None, cut: Cut | None = None) 
     tensors = {name: reader.made[layer][i] for name, (layer, i) in _ports(network).items()}
     tensors = {name: x for name, x in tensors.items() if isinstance(x, Value)}
     model = Model.of(graph, output_names, root.get("name", ""), path, tensors, reader.weights.files_read)
-    return with_legacy_ports(model, own_ports) if root.get("version") == "10" else model
+    return with_legacy_ports(model, own_ports) if root.get("version") == "10" else with_labels(model, root)
 
 
 class Reader:

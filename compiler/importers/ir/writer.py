@@ -21,6 +21,7 @@ from opsetc.graph.subgraph import bodies
 from opsetc.graph.tracing import named, rehearsal
 from opsetc.importers.ir.attributes import LAYER_TYPES, written_attributes, written_dim
 from opsetc.importers.ir.compression import compressed_form, has_compressed_form
+from opsetc.importers.ir.labels import write_labels
 from opsetc.importers.ir.opset_forms import needs_form, opset_form, undone_transpose
 from opsetc.importers.ir.weights import packed, weights_path
 from opsetc.importers.unsupported import refuse_unsupported
@@ -53,6 +54,7 @@ def write(model: Model, path: Path) -> None:
             document = _Document(file)
             root = _element("net", name=model.name or path.stem, version=11)
             _Network(document, root).write(_without_idle_roundings(model.graph), model.output_names)
+            write_labels(root, model)
             refuse_unsupported(document.refused, "OpenVINO's opsets have no exact form for")
         ElementTree.indent(root, "\t")
         ElementTree.ElementTree(root).write(xml, "utf-8", xml_declaration=True)

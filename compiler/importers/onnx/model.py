@@ -22,6 +22,7 @@ from opsetc.importers.onnx.dispatch import convert_node, unsupported
 from opsetc.importers.onnx.functions import function_key, imported_opsets, node_count
 from opsetc.importers.onnx.ordering import stored_names
 from opsetc.importers.onnx.scope import Scope
+from opsetc.importers.onnx.sequence_outputs import with_items_as_outputs
 from opsetc.importers.onnx.size_names import with_needed_ties
 from opsetc.importers.onnx.tensors import TensorReader, dtype_of
 from opsetc.importers.ranks import made
@@ -46,6 +47,7 @@ def read_proto(
 ) -> Model:
     """`path` is the model's file, beside which its external data lies."""
     require(len(proto.graph.output) > 0, "this is not a whole ONNX model: it has no graph with outputs")
+    proto = with_items_as_outputs(proto)
     if cut:
         proto = cut_model(proto, cut, lambda head: _read(head, None, path))
     return _read(proto, shapes, path)

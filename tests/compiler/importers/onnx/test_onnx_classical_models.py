@@ -340,3 +340,54 @@ def test_the_indices_of_strings_never_pass_for_numbers():
     proto.graph.output.add(name="parsed")
     with pytest.raises(opsetc.ModelError, match=r"Cast.*STRING is not supported"):
         opsetc.read(proto)
+
+
+def test_labels_are_kept_in_ir(tmp_path):
+    path, x = tmp_path / "net.xml", noise(20, FEATURES)
+    opsetc.read(proto := labelled_model(), outputs=["label", "by_name", "by_number", "legs"]).save(path)
+    openvino.save_model(openvino.Core().read_model(path), tmp_path / "again.xml", compress_to_fp16=False)
+    for model in map(opsetc.read, (path, tmp_path / "again.xml")):
+        assert [info.labels for info in model.outputs] == [tuple(NAMES), tuple(NAMES), (7, 3, 5), None]
+        assert [NAMES[i] for i in opsetc.interpret(model, [x])["label"]] == run_onnxruntime(proto, [x])[0].tolist()
+    text = path.read_text()
+    path.write_text(text.replace("[7, 3, 5]", "[7, 3]"))
+    assert opsetc.read(path).outputs[2].labels is None
+    for damaged in ("[7, 3,", "[7, 3, {}]", "7"):
+        path.write_text(text.replace("[7, 3, 5]", damaged))
+        with pytest.raises(opsetc.ModelError, match=r"net\.xml: <opsetc_labels>"):
+            opsetc.read(path)
+
+
+@pytest.mark.parametrize("batch", [9, "rows"])
+def test_a_model_exported_for_one_row_takes_a_batch_and_keeps_its_labels(batch):
+    trees = RandomTrees("class", leaf_weights("every", 3)).attributes([3] * 4, [-1, 0, 0.5])
+    svm = support_vectors(7, 2, "RBF") | dict.fromkeys(("rho", "prob_a", "prob_b"), noise(3).tolist())
+    nodes = [
+        step("TreeEnsembleClassifier", "x", "label p", classlabels_strings=NAMES, **trees),
+        step("ZipMap", "p", "by_name", classlabels_strings=NAMES),
+        step("SVMClassifier", "x", "side chances", classlabels_ints=[4, 5, 6], vectors_per_class=[2, 2, 3], **svm),
+    ]
+    proto, x = pipeline(nodes, outputs=["label", "by_name", "side", "chances"]), noise(9, FEATURES)
+    names, maps, *others = run_onnxruntime(proto, [x])
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    model = opsetc.read(proto, {"x": (batch, FEATURES)})
+    assert [info.labels for info in model.outputs] == [tuple(NAMES), tuple(NAMES), None, None]
+    want = np.int64([*map(NAMES.index, names)]), np.float32([[row[name] for name in NAMES] for row in maps]), *others
+    assert_close(list(opsetc.interpret(model, [x]).values()), list(want))
+
+
+def test_an_output_that_lists_tensors_gives_each():
+    nodes = [
+        helper.make_node("Softmax", ["x"], ["wide"]),
+        helper.make_node("MatMul", ["x", "w"], ["narrow"]),
+        helper.make_node("SequenceConstruct", ["wide", "narrow"], ["both"]),
+        helper.make_node("Identity", ["both"], ["p"]),
+        helper.make_node("Neg", ["x"], ["last"]),
+    ]
+    proto, x = pipeline(nodes, outputs=["p", "last"], w=noise(FEATURES, 2)), noise(4, FEATURES)
+    (wide, narrow), last = run_onnxruntime(proto, [x])
+    module = opsetc.compile(proto)
+    assert_close(module.run([x])["p.0"], wide)
+    assert_close(list(module.run([x]).values()), [wide, narrow, last])
+    assert_close(opsetc.interpret(proto, [x], outputs=["p.1"])["p.1"], narrow)
+    assert opsetc.verify(proto, [x], library=module, reference="onnxruntime").ok

@@ -251,7 +251,7 @@ def test_optionals():
 
 def test_a_sequence_cannot_be_an_output_or_stand_for_a_tensor():
     with pytest.raises(opsetc.ModelError, match="only tensors can be outputs, but 's' is a sequence"):
-        opsetc.read(parse("g (float[3] x) => (seq(float[3]) s) { s = SequenceConstruct(x) }"))
+        opsetc.read(parse("g (float[3] x) => (seq(float[3]) s) { s = SplitToSequence(x) }"))
     with pytest.raises(opsetc.ModelError, match=r"node 'y' \(Relu\): its input 'X' must be a tensor"):
         opsetc.read(parse("g (float[3] x) => (float[3] y) { s = SequenceConstruct(x) y = Relu(s) }"))
 

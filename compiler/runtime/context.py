@@ -32,7 +32,7 @@ class _Port:
         # What an output will have, or None if only the run tells.
         self.shape: tuple[Any, ...] | None = info.shape if self.is_static else None
         self.sources: list[Any] | None = None  # of an output's sizes, as in the description's "output_sizes"
-        self.sizes = (ctypes.c_int64 * len(info.shape))(*self.shape or ())
+        self.sizes = (ctypes.c_int64 * len(info.shape))(*(size if isinstance(size, int) else 0 for size in info.shape))
         self.held: tuple[int, ...] | None = None  # what the tensor's shape is known to be; ctypes is slow to set it
         tensor.device_type, tensor.ndim, tensor.lanes, tensor.shape = CPU, len(info.shape), 1, self.sizes
         tensor.code, tensor.bits = TABLE[info.dtype.name][1:]

@@ -60,7 +60,8 @@ class Library:
             copy = held.enter_context(memory_file() if HAS_NAMELESS_FILES else temporary_file("model.dll"))
             shutil.copyfile(path, copy)
             self.description = read_description(copy, shown=path, to_load=True)
-            self._kept, name = (self._mapped(copy), _unique_spelling(copy)) if HAS_NAMELESS_FILES else (copy, str(copy))
+            self._kept: memoryview | Path = self._mapped(copy) if HAS_NAMELESS_FILES else copy
+            name = _unique_spelling(copy) if HAS_NAMELESS_FILES else str(copy)
             try:
                 dll = None if is_foreign(self.description) else ctypes.CDLL(name)
             except OSError as error:

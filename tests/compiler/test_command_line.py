@@ -177,6 +177,6 @@ def test_bench_refuses_what_it_cannot_time(opsetc_command):
     assert "are for a model" in opsetc_command("bench", "net.so", "--precision", "fast", status=2)
 
 
-@pytest.mark.parametrize("name", ["net.dll", "NET.DLL", "net.lib", "libnet.1.dylib", "net.wasm", "net.o"])
+@pytest.mark.parametrize("name", ["net.pyd", "NET.EXE", "net.framework", "net.o"])
 def test_a_name_of_another_format_is_refused_before_the_model_is_read(opsetc_command, name):
     assert "this is a library for Linux" in opsetc_command("compile", "absent.onnx", "-o", name, status=1)

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -13,10 +12,8 @@ import opsetc
 from opsetc import opset4
 from opsetc import opset12 as ops
 from opsetc.relay_ops.activations import Relu
-from opsetc.relay_ops.core.arithmetic import Power
 from opsetc.relay_ops.core.control_flow import branch, repeat
 from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.opset.matrix.matmul import MatMul
 from opsetc.relay_ops.opset.movement.nonzero import NonZero
 from opsetc.relay_ops.opset.reductions import ReduceSum
 from opsetc.runtime.emulators import emulator
@@ -24,36 +21,15 @@ from opsetc.runtime.header import FUNCTIONS
 from opsetc.runtime.library_file import read_description
 from opsetc.targets import resolve_target
 from opsetc.targets.linker import run_compiler
-from support import C_SOURCES, ROOT, assert_close, model_of, noise
+from support import C_SOURCES, ROOT, model_of, noise
+from support.two_models import ARCHIVES, IMAGES, STRICT, check_two_models, output_of, save_two_models
 
 SOURCES = C_SOURCES
-WEIGHTS, IMAGES = noise(96, 80), noise(4, 40, 96)
-STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
-ARCHIVES = ["layer.a", "halves.a"]
 WHOLE_ARCHIVES = ["-Wl,--whole-archive", *ARCHIVES, "-Wl,--no-whole-archive"]
 
 
 def needs(*programs):
     return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {' and '.join(programs)}")
-
-
-def output_of(*command, **options):
-    return subprocess.run(command, stdout=subprocess.PIPE, check=True, **options).stdout
-
-
-def save_two_models(folder, target):
-    """The second needs the C library's maths, and on x86-64-v2 the helpers for f16."""
-    layer = model_of(lambda x: Relu()(MatMul()(x, WEIGHTS)), IMAGES[0])
-    halves = model_of(lambda x: cast(Power()(cast(x, "float64"), np.float64(0.75)), "float16") + 1, IMAGES[0] @ WEIGHTS)
-    for name, model in zip(ARCHIVES, (layer, halves)):
-        opsetc.compile(model, target).save(folder / name)
-    shutil.copy(SOURCES / "two_models.c", folder)
-    return folder
-
-
-def check_two_models(*command):
-    got = np.frombuffer(output_of(*command, input=IMAGES.tobytes()), "float16").reshape(4, 40, 80)
-    assert_close(got, (np.maximum(IMAGES @ WEIGHTS, 0) ** 0.75 + 1).astype("float16"))
 
 
 @pytest.fixture(scope="module")

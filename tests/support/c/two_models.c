@@ -4,6 +4,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "halves.h"
 #include "layer.h"
 
@@ -29,6 +34,10 @@ static void *serve(void *image) {
 
 int main(void) {
   pthread_t threads[THREADS];
+#ifdef _WIN32
+  _setmode(0, _O_BINARY);
+  _setmode(1, _O_BINARY);
+#endif
   if (fread(images, sizeof images, 1, stdin) != 1) return 1;
   if (layer_run(NULL, NULL, NULL) != OPSETC_BAD_ARGUMENT || !*layer_error(NULL) || *halves_error(NULL)) return 2;
   for (int i = 0; i < THREADS; i++) pthread_create(&threads[i], NULL, serve, images[i]);

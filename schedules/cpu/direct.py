@@ -309,7 +309,7 @@ class PairedScaled(Scaled):
 
     @classmethod
     def suits(cls, layer: Layer, options: Options) -> bool:
-        """With one tap, each channel meets its largest weight, which leaves the bound room for the range that pairs take."""
+        """With one tap, each channel meets its largest weight, which leaves the bound room for pairs."""
         has_idle_adders = options.cpu.spare_adders and cls.micro_kernel(layer, options).accumulates
         return has_idle_adders and layer.taps == 1 and super().suits(layer, options)
 

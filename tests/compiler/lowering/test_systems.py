@@ -108,7 +108,7 @@ def test_a_program_links_two_models(system, is_static, tmp_path):
     suffix = SYSTEMS[system].suffixes[is_static]
     save_two_models(tmp_path, "host", [f"layer{suffix}", f"halves{suffix}"], system)
     linked = [f"./{name}{'.lib' if system == 'windows' else suffix}" for name in ("layer", "halves")]
-    options = ["-dynamic", f"-Wl,-rpath,{tmp_path}"] * (system == "musl" and not is_static)
+    options = ["-dynamic", f"-Wl,-rpath,{tmp_path}"] if system == "musl" else ["-Wno-unused-command-line-argument"]
     arguments = ["-std=c99", *STRICT, "two_models.c", *linked, *options, "-lpthread", "-o", "main.exe"]
     run_compiler(cpu_for("host", system), arguments, tmp_path)
     check_two_models(*[wine()] if system == "windows" else [], tmp_path / "main.exe")
@@ -208,11 +208,11 @@ def test_the_suffix_settles_the_system(tmp_path):
 
 def test_compiling_and_loading_without_the_calls_of_linux(tmp_path):
     script = """
-import gc, os, tempfile
+import gc, os, tempfile, numpy as np, tvm
 for name in ("memfd_create", "O_TMPFILE", "O_PATH", "sched_getaffinity", "uname", "pread"):
     delattr(os, name)
 import platform; platform.machine = lambda machine="MACHINE": machine
-import numpy as np, opsetc
+import opsetc
 from opsetc import opset13 as ops
 x = ops.parameter([3], np.float32, "x")
 opsetc.compile(opsetc.Model([ops.relu(x)], [x])).save("first.so")

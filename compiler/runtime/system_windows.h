@@ -4,9 +4,6 @@
 #include <stdio.h>
 #include <windows.h>
 
-/* Code for MSVC that uses floats refers to this, and only MSVC's own libraries have it. */
-__attribute__((weak)) int _fltused;
-
 typedef struct { HANDLE handle; void *(*work)(void *), *argument; } thread;
 
 static DWORD WINAPI enter_thread(void *t) { return ((thread *)t)->work(((thread *)t)->argument), 0; }

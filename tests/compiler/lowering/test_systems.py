@@ -115,6 +115,15 @@ def test_a_program_links_two_models(system, is_static, tmp_path):
 
 
 @needs_llvm
+def test_static_libraries_link_by_the_rules_of_msvc(tmp_path):
+    save_two_models(tmp_path, "x86-64-v2", names := ["layer.lib", "halves.lib"], "windows")
+    whole = [f"/wholearchive:{name}" for name in names]
+    run_tool(["lld-link", "/dll", "/noentry", "/force:unresolved", "/out:both.dll", *whole], tmp_path)
+    needed = symbols(tmp_path / "halves.lib", "-u") - symbols(tmp_path / "halves.lib", "--defined-only")
+    assert "pow" in needed and not [name for name in needed if re.search("mingw|chkstk_ms", name)]
+
+
+@needs_llvm
 def test_what_a_dll_imports_and_exports(tmp_path):
     opsetc.compile(model_of_helpers()[0], "x86-64-v3", system="windows").save(tmp_path / "first.dll", "net")
     opsetc.load(tmp_path / "first.dll").save(tmp_path / "second.dll")

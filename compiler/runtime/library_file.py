@@ -61,7 +61,7 @@ def read_description(path: Path, shown: object = None, to_load: bool = False) ->
                 if own is None:
                     raise LibraryError(f"{shown}: a library, but not one that opsetc compiled")
                 text = image[own.start : own.start + own.size].rstrip(b"\0")
-                if b"}\0{" in text:
+                if b"\0" in text and text.split(b"\0")[-1].startswith(b"{"):
                     raise LibraryError(f"{shown}: several models are linked into this file; give one model's library")
                 description: dict[str, Any] = json.loads(text)
                 is_newer = description["format_version"] > FORMAT_VERSION

@@ -174,9 +174,9 @@ def is_lookup(node: Node) -> bool:
     return table.foldable and table.shape == (ENTRIES,) and table.dtype in BYTES and indices.dtype in BYTES
 
 
-def _moves_last_axis(node: Node) -> bool:
+def _moves_last_axis(node: Node, most_bytes: int = 4) -> bool:
     (result,) = node.outputs
-    if not (order := order_of(result)) or item_size(result.dtype) > 4 or result.dtype == "bool":
+    if not (order := order_of(result)) or item_size(result.dtype) > most_bytes or result.dtype == "bool":
         return False
     shape, joined = fewest_axes(node.inputs[0].shape, order)
     is_moved = len(shape) > 1 and joined[-1] != len(shape) - 1
@@ -226,6 +226,7 @@ REDUCTION = Pattern(("reduce",), inlines_producers=True)
 EXTREMES = Pattern(("extremes",), lambda node: node.inputs[0].dtype == "float32")
 OTHER_FOLD = Pattern((*_CONVOLUTIONS, "matmul"))  # in the element types that the faster templates leave
 TRANSPOSE = Pattern(("injective",), _moves_last_axis, is_injective=True)
+ANY_TRANSPOSE = replace(TRANSPOSE, accepts=partial(_moves_last_axis, most_bytes=8))
 LOOKUP = Pattern(("injective",), is_lookup, is_injective=True)
 WRITE_CACHE = Pattern(
     ("injective",), lambda node: isinstance(node.op, WriteCache), inlines_producers=True, is_injective=True

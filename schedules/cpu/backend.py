@@ -54,7 +54,7 @@ class CpuBackend(Backend):
         Template(patterns.REDUCTION, reduction.reduction),
         Template(patterns.EXTREMES, reduction.extremes),
         Template(patterns.OTHER_FOLD, reduction.reduction),
-        Template(patterns.TRANSPOSE, transposition.transposition),
+        Template(patterns.ANY_TRANSPOSE, transposition.transposition),
         Template(patterns.LOOKUP, lookup.lookup),
         Template(patterns.WRITE_CACHE, kv_cache.write_cache),
         Template(patterns.INTERLEAVE, interleaving.interleave),

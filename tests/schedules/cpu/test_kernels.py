@@ -244,7 +244,7 @@ def test_attention(rows, length, depth, bias_axes, is_dynamic, target):
     check(build, *arrays, shapes=shapes if is_dynamic else None, target=target)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "uint8", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "float16", "float64", "int64"])
 def test_transposes_by_blocks(dtype):
     x = noise(2, 70, 9, 131, dtype=dtype)
     orders = [(0, 3, 2, 1), (3, 0, 1, 2), (1, 3, 0, 2)]

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from opsetc.dtypes import FLOATS, ElementType, value_range
-from opsetc.graph import Dim, Value, dims, require
+from opsetc.graph import Dim, Value, constant, dims, require
 from opsetc.relay_ops.core.arithmetic import at_most, equal, where
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.indices import as_index_type
@@ -181,7 +181,15 @@ class AdaptiveMaxPool(Op):
             maxima = x
             for axis, table in enumerate(tables, 2):
                 maxima = reduce("max", take(maxima, table, axis), [axis])
-        return maxima, as_index_type(_first_positions(x, maxima, tables), self.index_element_type)
+        # Bins hardly overlap, so searching by axes would save nothing. The plane is taken as one axis.
+        rank, flat = len(tables), constant(0)
+        for axis, (table, size) in enumerate(zip(tables, x.shape[2:])):
+            spread = [table.shape[i // rank] if i % rank == axis else 1 for i in range(2 * rank)]
+            flat = flat * size + reshape(table, spread)
+        flat = reshape(flat, [dims.product(flat.shape[:rank]), dims.product(flat.shape[rank:])])
+        planes, largest = (reshape(y, [*y.shape[:2], dims.product(y.shape[2:])]) for y in (x, maxima))
+        first = reshape(_first_positions(planes, largest, [flat]), maxima.shape)
+        return maxima, as_index_type(first, self.index_element_type)
 
 
 def _first_positions(x: Value, maxima: Value, tables: Sequence[Value]) -> Value:

@@ -69,9 +69,10 @@ def _is_matmul(node: Node, dtypes: tuple[str, ...] = ("float32",)) -> bool:
     return a.dtype in dtypes and a.shape[-1] != 0 and (b.foldable or b.shape[-1] != 1)
 
 
-def _has_small_groups(node: Node) -> bool:
+def _has_small_groups(node: Node, takes_any_floats: bool = False) -> bool:
     x, weights, _ = node.inputs
-    if not (weights.foldable and dims.certain(weights.shape[0] > 1)):
+    is_known = weights.foldable or (takes_any_floats and weights.is_static and weights.dtype == "float32")
+    if not (is_known and dims.certain(weights.shape[0] > 1)):
         return False
     if weights.shape[1:3] != (1, 1):
         outputs, inputs = weights.shape[1:3]
@@ -196,6 +197,7 @@ def _is_transpose(node: Node) -> bool:
 _CONVOLUTIONS = ("convolution", "integer_convolution")
 
 SMALL_GROUPS = Pattern(_CONVOLUTIONS, _has_small_groups, has_epilogue=True)
+ANY_SMALL_GROUPS = replace(SMALL_GROUPS, accepts=partial(_has_small_groups, takes_any_floats=True))
 FILTER = Pattern(("convolution",), _is_filter, has_epilogue=True)
 POOL = Pattern(("pool",), has_epilogue=True)
 SEPARABLE_POOL = Pattern(("pool",), _is_better_by_axes)

@@ -37,7 +37,7 @@ from opsetc.schedules.template import Group, Template
 
 class CpuBackend(Backend):
     templates = (
-        Template(patterns.SMALL_GROUPS, sliding.sliding),
+        Template(patterns.ANY_SMALL_GROUPS, sliding.sliding),
         Template(patterns.SEPARABLE_POOL, separable_pooling.separable_pooling),
         Template(patterns.FILTER, sliding.sliding),
         Template(patterns.POOL, sliding.sliding),

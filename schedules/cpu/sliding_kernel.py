@@ -159,7 +159,18 @@ class SlidingKernel:
             return np.moveaxis(taps_by_outputs(weights)[..., columns], 2, 0).astype(dtype)
 
         shape = [len(firsts), *(axis.kernel for axis in (*self.outer, self.down, self.axis)), self.inputs, lanes]
-        return self.code.packed(shape, dtype, pack, self.site.tensor(self.site.anchor.inputs[1]))
+        code, source = self.code, self.site.tensor(weights := self.site.anchor.inputs[1])
+        if weights.foldable:
+            return code.packed(shape, dtype, pack, source)
+        packed, places, taps = code.temporary(shape, dtype), code.table(columns), dims.product(source.shape[3:])
+        target, source = (
+            packed.view([len(firsts), taps, self.inputs, lanes]),
+            source.view([channels, self.inputs, taps]),
+        )
+        for vector in code.parallel(len(firsts)):
+            for tap, i, lane in code.grid(*target.shape[1:]):
+                target[vector, tap, i, lane] = source[places[vector, lane], i, tap]
+        return packed
 
     def strip(
         self, index: Sequence[Int], first: Int, count: Int, most: int, block: Int, part: tuple[Int, Int] | None = None

@@ -296,3 +296,10 @@ def test_transposes_whose_axes_move_together(shape, data, is_dynamic):
     x, order = noise(*shape), data.draw(st.permutations(range(len(shape))))
     shapes = {0: ["n", *shape[1:]]} if is_dynamic else None
     check(lambda x: transpose(x, order), x, want=x.transpose(order), shapes=shapes)
+
+
+@pytest.mark.parametrize("shape", [(21, 1, 1, 3, 3), (3, 1, 1, 5, 2), (6, 3, 2, 3, 3)])
+def test_small_groups_whose_weights_are_an_input(shape):
+    axes = [Window(19, size, before=1, after=1) for size in shape[3:]]
+    module = check(lambda x, weights: convolve(x, weights, axes), noise(2, 19, 19, shape[0] * shape[2]), noise(*shape))
+    assert "depthwise" in [kernel.get("algorithm") for kernel in module.description["kernels"]]

@@ -112,11 +112,15 @@ def total_type(dtype: str, trees: int) -> str:
 
 def levels(successors: Array) -> list[Array]:
     """The branches by their height, from those that lead only to leaves."""
-    is_done, pending, found = np.zeros(len(successors) + 1, bool), np.arange(len(successors)), []
-    is_done[-1], successors = True, np.minimum(successors, len(successors))
-    while pending.size:
-        is_ready = is_done[successors[pending]].all(1)
-        require(bool(is_ready.any()), "the branches form a cycle")
-        found.append(pending[is_ready])
-        is_done[found[-1]], pending = True, pending[~is_ready]
+    count, edges, found = len(successors), np.argsort(successors.ravel()), []
+    starts = np.searchsorted(successors.ravel()[edges], np.arange(count + 1))  # of the edges that lead to each branch
+    waiting = (successors < count).sum(1)
+    level = np.flatnonzero(waiting == 0)
+    while level.size:  # each edge is seen once, however deep the trees are
+        found.append(level)
+        sizes = starts[level + 1] - starts[level]
+        parents = edges[np.repeat(starts[level + 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())] // 2
+        np.subtract.at(waiting, parents, 1)
+        level = np.unique(parents[waiting[parents] == 0])
+    require(not waiting.any(), "the branches form a cycle")
     return found

@@ -11,7 +11,7 @@ from opsetc.targets.systems import WASM
 _BASELINE = ("simd128", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext")
 RELAXED = "relaxed-simd"
 
-_MULTIPLY = MicroKernel("f32x4.mul", "float32", "float32", "float32", spare_registers=1)
+_MULTIPLY = MicroKernel("f32x4.mul", "float32", "float32", "float32")
 _DOT = MicroKernel("i32x4.dot_i16x8_s", "int16", "int16", "int32", 2, intrinsic="llvm.wasm.dot", accumulates=False)
 _MADD = replace(_MULTIPLY, name="f32x4.relaxed_madd")
 
@@ -38,6 +38,7 @@ class Wasm(Cpu):
         return {"kind": "llvm", "mtriple": self.triple, "mcpu": self.model, "mattr": attributes, "vector-width": 128}
 
 
-# Tiles are for V8 on x86-64, which has the fewest registers: 16, of which it keeps one for itself.
+# Tiles are for V8 on x86-64, which has the fewest registers: 16, of which it keeps one for itself. It loads
+# all of a step's factors before it multiplies, and a tile that then spills runs at half the speed (Node 20, Zen 5).
 BASELINE = Wasm("wasm32", "mvp", _BASELINE, lanes=4, registers=15, l1_bytes=32 << 10, l2_bytes=512 << 10, system=WASM)
 LEVELS = (BASELINE, replace(BASELINE, name="wasm32-relaxed", features=(*_BASELINE, RELAXED)))

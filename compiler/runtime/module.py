@@ -21,7 +21,7 @@ from opsetc.runtime.header import c_prefix
 from opsetc.runtime.library import Library, is_foreign, is_on_gpu
 from opsetc.runtime.library_file import architecture_of, install, system_of
 from opsetc.runtime.signature import Feeds, TensorInfo, by_name, in_order, with_aliases
-from opsetc.targets.systems import check_library_name
+from opsetc.targets.systems import WASM, check_library_name
 
 if TYPE_CHECKING:
     from opsetc.runtime.emulation import EmulatedContext
@@ -103,6 +103,8 @@ class Module:
                 context.reset()
 
     def check_timeable(self) -> None:
+        if system_of(self.description) is WASM:
+            raise Error("a library for WebAssembly is not timed from Python: time `run` of its .mjs, in the engine")
         if self.is_emulated:
             own = f"an {architecture_of(self.description)} machine with {system_of(self.description).title}"
             raise Error(f"times under qemu or in another process mean nothing: time this library on {own}")

@@ -14,7 +14,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from opsetc.compilation import options_for
 from opsetc.errors import Error, file_errors
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
@@ -29,7 +28,7 @@ from opsetc.tuning.ledger import Ledger, Round
 from opsetc.tuning.manifest import MANIFEST_NAME, Manifest, write_manifest
 from opsetc.tuning.measurement import PREFIX, Kernels
 from opsetc.tuning.pieces import ASSEMBLE, Packer
-from opsetc.tuning.preparation import budget_seconds, prepared, records_path
+from opsetc.tuning.preparation import budget_seconds, prepared, records_path, tunable_options
 from opsetc.tuning.size_budget import SizeBudget
 from opsetc.tuning.trials import Bench, Candidate
 
@@ -79,7 +78,7 @@ def export_tuning(
     deadline, folder = time.monotonic() + budget_seconds(minutes), Path(folder)
     if not (isinstance(candidates, int) and candidates >= 1 and isinstance(megabytes, int | float) and megabytes > 0):
         raise Error(f"an export needs at least 1 candidate and some megabytes, not {candidates!r} and {megabytes!r}")
-    options = options_for(target, precision, threads)
+    options = tunable_options(target, precision, threads)
     model = read(model, shapes, example=example_or(example, model, inputs))
     path = records_path(records, model)
     known = read_records(path) if path.exists() else []

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from opsetc.compilation import options_for
 from opsetc.cost_fit import Refit
 from opsetc.dtypes import Array
 from opsetc.errors import Error, file_errors, located
@@ -20,6 +21,8 @@ from opsetc.records import Conditions, Record, chosen_settings
 from opsetc.relay_ops.core.state import Stateful, StateSizes
 from opsetc.runtime.signature import Feeds, in_order, sample_inputs
 from opsetc.schedules import Options, backend_for
+from opsetc.schedules.options import Precision
+from opsetc.targets.systems import WASM
 from opsetc.tuning.ledger import Ledger
 from opsetc.tuning.trials import Bench
 from opsetc.tuning.workloads import find_workloads
@@ -62,6 +65,13 @@ class Subject:
         ledger = Ledger(workloads, Conditions(options.target, options.threads, options.precision), path)
         ledger.recall(known)
         return Bench(self.graph, witnesses, options, self.inputs, self.new_folder()), ledger
+
+
+def tunable_options(target: str, precision: Precision, threads: int | None) -> Options:
+    options = options_for(target, precision, threads)
+    if options.cpu.system is WASM:
+        raise Error(f"{target} cannot be tuned, since its code runs on whatever CPU opens the page")
+    return options
 
 
 @contextmanager

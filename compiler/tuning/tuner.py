@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from opsetc.compilation import options_for
 from opsetc.errors import Error
 from opsetc.files import StrPath
 from opsetc.graph.model import Shapes
@@ -24,7 +23,7 @@ from opsetc.tuning.devices import Devices, ThisMachine
 from opsetc.tuning.isolation import Failure
 from opsetc.tuning.ledger import SMALLEST_GAIN, Ledger, Round
 from opsetc.tuning.measurement import Measurement
-from opsetc.tuning.preparation import budget_seconds, prepared, records_path
+from opsetc.tuning.preparation import budget_seconds, prepared, records_path, tunable_options
 from opsetc.tuning.report import TuningReport
 from opsetc.tuning.rpc import DevicePool
 from opsetc.tuning.rpc_services import DEFAULT_KEY
@@ -59,7 +58,7 @@ def tune(
     the devices that the tracker has under `key`, and not on this machine. With `ssh`, it runs on that host or those.
     """
     deadline = time.monotonic() + budget_seconds(minutes)
-    options = options_for(target, precision, threads)
+    options = tunable_options(target, precision, threads)
     model = read(model, shapes, state=state, example=example_or(example, model, inputs))
     devices_of_run, path = _devices(options, rpc, key, ssh), records_path(records, model)
     known = open_records(path)

@@ -189,6 +189,8 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     assert "within the bound" in command("verify", "net.onnx", "inputs.npz", "--target", "wasm32")
     assert "name it .wasm" in command("compile", "net.onnx", "--target", "wasm32", "-o", "net.so")
     assert "not one for WebAssembly" in command("compile", "net.onnx", "--target", "aarch64", "-o", "net.wasm")
+    assert "cannot be tuned" in command("tune", "net.onnx", "--target", "wasm32")
+    assert "not timed from Python" in command("bench", "net.wasm")
     (tmp_path / "cut.wasm").write_bytes((tmp_path / "net.wasm").read_bytes()[:-1])
     assert "truncated or damaged" in command("inspect", "cut.wasm")
 

@@ -2,7 +2,7 @@
 
     python make_unseen_models.py OUT_DIR [NAME ...]
 
-It needs what make_models.py needs. The weights are seeded and random.
+It needs what make_models.py needs, and torchvision. The weights are seeded and random.
 """
 
 import sys
@@ -173,7 +173,18 @@ def separable_audio():
     return nn.Sequential(separable(80, 128, 11, 2), block(128, 64, 1, rank=1), *body, separable(64, 128, 29, 1, 2))
 
 
+def from_torchvision(name, **options):
+    def build():
+        import torchvision
+
+        return torchvision.models.get_model(name, **options)
+
+    return exported(build, {"image": noise(1, 3, 224, 224)})
+
+
 MODELS = {
+    **{name: from_torchvision(name) for name in ("densenet121", "mnasnet1_0", "resnext50_32x4d", "swin_t")},
+    "googlenet": from_torchvision("googlenet", aux_logits=False, init_weights=False),
     "odd_inception": exported(odd_inception, {"image": noise(1, 3, 201, 263)}),
     "regnet_batch4": exported(regnet, {"image": noise(4, 3, 160, 160)}),
     "convnext": exported(convnext, {"image": noise(1, 3, 236, 300)}),

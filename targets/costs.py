@@ -76,12 +76,10 @@ class CpuCosts:
 
     # Skipping zeros
     # The densities are those of networks, not of CPUs. Trained ones leave 20 to 60% of their activations above zero.
-    density: float = field(default=0.55, metadata=FIXED)
-    density_fall: float = field(
-        default=0.2, metadata=FIXED
-    )  # halvings of that, each time that a layer's weights double
-    # Before larger kernels it varies from 0.15 to this, so only tuning can count on less.
-    window_density: float = field(default=0.75, metadata=FIXED)
+    # The share of inputs above zero. It depends on the model and not on the CPU, so only tuning can count on less.
+    density: float = field(default=0.62, metadata=FIXED)  # 0.2 to 0.8
+    late_density: float = field(default=0.35, metadata=FIXED)
+    window_density: float = field(default=0.75, metadata=FIXED)  # before a kernel of several taps
     sparse_step: float = 0.8
     list_element: float = 0.8
     misprediction: float = 16  # at the end of each list

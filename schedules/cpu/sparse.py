@@ -7,7 +7,6 @@ cache, since one row alone cannot keep them in registers.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.long_products import LONGEST_PLAIN_DEPTH
 from opsetc.schedules.options import Options
 
-SMALL_LAYER = 256 << 10  # bytes of weights. Larger layers come later in a network, where fewer features fire.
+LATE_PIXELS = 100  # a layer with so few is in the last stage of a network, where few features fire
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,8 @@ class Sparse(ProductAlgorithm):
     def cycles(self, layer: Layer, options: Options) -> float:
         cpu, costs, blocks = options.cpu, options.cpu.costs, -(-layer.rows // self.rows)
         panel_count, right = layer.columns // (self.vectors * cpu.lanes), 4 * layer.depth * layer.columns
-        doublings = min(max(math.log2(right / SMALL_LAYER), 0), 4)
-        density = costs.density * 2 ** (-costs.density_fall * doublings) if layer.taps == 1 else costs.window_density
+        density = costs.late_density if layer.rows <= LATE_PIXELS else costs.density
+        density = density if layer.taps == 1 else costs.window_density
         steps = density * layer.depth * ((self.vectors + 2) / cpu.loads_a_cycle + costs.sparse_step)
         compute = (
             layer.rows * panel_count * (steps + self.chunks * layer.taps * (2 * self.vectors + costs.misprediction))

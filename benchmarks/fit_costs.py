@@ -19,8 +19,6 @@ from opsetc.cost_fit import fitted_costs, regrets, trials_of
 from opsetc.records import read_records
 from opsetc.targets import fitted_costs as shipped
 
-ITERATIONS = 6
-
 
 def lost(groups, options):
     """As a share of the time of all the workloads."""
@@ -33,7 +31,7 @@ def left_out(files, options):
     for name, records in files.items():
         own = {x.workload for x in records}
         others = [x for others in files.values() for x in others if x.workload not in own]
-        fitted = options.with_costs(fitted_costs(trials_of(others, options), options, ITERATIONS))
+        fitted = options.with_costs(fitted_costs(trials_of(others, options), options, is_checked=False))
         if groups := trials_of(records, options):
             counts = {"Workloads": str(len(groups)), "Settings": str(sum(map(len, groups)))}
             yield {"Records": name, **counts, "Before": lost(groups, options), "After": lost(groups, fitted)}
@@ -50,10 +48,10 @@ def main():
     files = {path.stem: read_records(path) for path in arguments.records}
     print_table("Time lost by the cost model's choices", list(left_out(files, options)))
     groups = trials_of([x for records in files.values() for x in records], options)
-    before, after = asdict(options.costs), asdict(fitted_costs(groups, options, ITERATIONS))
+    before, after = asdict(options.costs), asdict(fitted_costs(groups, options, is_checked=False))
     changed = {name: x for name, x in after.items() if x != before[name]}
     rows = [{"Name": name, "Before": f"{before[name]:.3g}", "After": f"{x:.3g}"} for name, x in changed.items()]
-    print_table("Coefficients", rows) if rows else print("the fit is no better than the row's own numbers")
+    print_table("Coefficients", rows)
     if arguments.write:
         path, table = Path(shipped.__file__), dict(sorted({**shipped.FITTED, arguments.target: changed}.items()))
         head, start, _ = path.read_text().partition("FITTED: dict[str, dict[str, float]] = ")

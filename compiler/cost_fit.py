@@ -29,8 +29,8 @@ from opsetc.targets.costs import FIXED
 
 # All in logarithms.
 COEFFICIENT_SPREAD = 0.6  # how far a device's coefficient is likely to be from the shipped one
-WORKLOAD_SPREAD = 0.2  # of a workload's factor
-ERROR = 0.05  # of a trial, where the model fits; far larger ones count for little
+WORKLOAD_SPREAD = 0.12  # of a workload's factor
+ERROR = 0.08  # of a trial, where the model fits; far larger ones count for little
 LONGEST_STEP = 1.0
 FARTHEST = math.log(8)  # that a coefficient moves in all
 
@@ -38,7 +38,7 @@ TRIALS_A_WORKLOAD = 8  # the errors within a workload are alike, so more trials 
 FEWEST_WORKLOADS = 4
 FOLDS = 8
 MOST_TRIALS = 1000  # in the fit that `compile` makes, which takes time in proportion
-ITERATIONS = 3
+ITERATIONS = 5
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ def trials_of(records: Iterable[Record], options: Options) -> list[list[Trial]]:
         for text, seconds in sorted(settings.items()):
             # Records are outside input, and `fits` needs facts about the weights that they lack.
             with contextlib.suppress(ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
-                if algorithm := from_parameters(json.loads(text), algorithms):
+                if (algorithm := from_parameters(json.loads(text), algorithms)) and not algorithm.depends_on_data:
                     workload = algorithm.workload_of(Layer.from_key(key, weight_bits), options)
                     trial = Trial(algorithm, workload, threads, statistics.median(seconds))
                     if workload.key == key and threads > 0 and np.isfinite(log_estimates([trial], options)).all():
@@ -106,17 +106,16 @@ def regrets(groups: Sequence[Sequence[Trial]], options: Options) -> Array:
     return np.array([first.seconds / min(x.seconds for x in group) for first, group in zip(firsts, groups)])
 
 
-def fitted_costs(groups: Sequence[Sequence[Trial]], options: Options, iterations: int = ITERATIONS) -> Costs:
-    """The target's own coefficients, unless the fit predicts workloads that it has not seen better than they do."""
+def fitted_costs(groups: Sequence[Sequence[Trial]], options: Options, is_checked: bool = True) -> Costs:
+    """If it `is_checked`, the target's own coefficients stay unless the fit predicts unseen workloads better."""
     if len({group[0].workload.key for group in groups}) < FEWEST_WORKLOADS:
         return options.costs
     problem = _Problem(groups, options)
     point = np.zeros(len(problem.names))
     errors = shipped = problem.errors(point)
-    for _ in range(iterations):
+    for _ in range(ITERATIONS):
         start, at_start, slopes = point, errors, problem.slopes(point, errors)
-        step = problem.solve(start, at_start, slopes) - start
-        step /= max(np.abs(step).max(initial=0) / LONGEST_STEP, 1)
+        step = np.clip(problem.solve(start, at_start, slopes) - start, -LONGEST_STEP, LONGEST_STEP)
         for share in (1, 1 / 2, 1 / 4):
             trying = np.clip(start + share * step, -FARTHEST, FARTHEST)
             if problem.loss(trying, there := problem.errors(trying)) < problem.loss(point, errors):
@@ -131,7 +130,7 @@ def fitted_costs(groups: Sequence[Sequence[Trial]], options: Options, iterations
         unseen[folds == fold] -= slopes[folds == fold] @ moved
     gains = problem.ranking_losses(shipped) - problem.ranking_losses(unseen)
     is_better = gains.mean() > 2 * gains.std(ddof=1) / math.sqrt(len(gains))
-    return problem.costs(point, digits=3) if is_better else options.costs
+    return problem.costs(point, digits=3) if is_better or not is_checked else options.costs
 
 
 class _Problem:

@@ -30,6 +30,7 @@ W = TypeVar("W", bound=Workload)
 
 class Algorithm(Generic[W]):
     algorithm: ClassVar[str]
+    depends_on_data: ClassVar[bool] = False  # then its trials say more about their model than about the device
 
     @classmethod
     def space(cls, workload: W, options: Options) -> Iterator[Self]:

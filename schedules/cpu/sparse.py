@@ -35,6 +35,7 @@ LATE_PIXELS = 100  # a layer with so few is in the last stage of a network, wher
 @dataclass(frozen=True)
 class Sparse(ProductAlgorithm):
     algorithm = "sparse"
+    depends_on_data = True
     vectors: int  # of sums, for one row
     rows: int  # in a block
     chunks: int  # of the channels. One tap of one chunk is a piece, whose weights stay in the L1 cache.

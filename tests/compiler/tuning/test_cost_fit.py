@@ -170,7 +170,8 @@ def test_records_are_priced_as_their_layers_were(tmp_path, target, precision):
     for workload in workloads:
         path = tmp_path / f"{workload.key}.jsonl"
         ledger = Ledger([workload], (target, options.threads, precision), path)
-        sample = range(0, len(workload.candidates), len(workload.candidates) // 40 + 1)
+        priced = [i for i, x in enumerate(workload.candidates) if x["algorithm"] != "sparse"]
+        sample = priced[:: len(priced) // 40 + 1]
         for position in sample:
             ledger.record("trial", {workload.key: position}, {workload.key: 1.0})
         (trials,) = trials_of(read_records(path), options)

@@ -61,6 +61,7 @@ class CpuCosts:
     pair_run: float = 4  # of adjacent inputs
     pair_vector: float = 4
     pair_result: float = 1.5
+    pair_l2_read: float = 0.17  # for a vector of weights, if a chunk of them does not stay in the L1 cache
     pair_block: float = 25  # what a row's block of i16 needs beyond quantising
 
     # Winograd; the transforms are for one vector of channels

@@ -31,13 +31,15 @@ from opsetc.targets.instructions import MicroKernel
 # The worst row has two loud inputs in one pair. Its error grows with the root of the depth, and of a chunk's.
 DEEPEST, DEEPEST_CHUNK = 8192, 768
 SHALLOWEST = 16
+FEWEST_ROWS = 8  # fewer wait for their weights, and not for arithmetic
 ROW_SIZE = 0.5  # the root mean square of a scaled row. Inputs are more peaked than weights, so they get less.
 
 
 def may_be_paired(layer: Layer, options: Options) -> bool:
     """Whatever the weights hold."""
     is_plain = layer.has_float_weights and layer.dtype == "float32" and not layer.is_strided
-    return bool(options.cpu.spare_adders) and is_plain and SHALLOWEST <= layer.depth <= DEEPEST
+    has_rows = layer.is_dynamic or layer.rows >= FEWEST_ROWS
+    return options.cpu.spare_adders and is_plain and has_rows and SHALLOWEST <= layer.depth <= DEEPEST
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Paired(Direct):
             costs.pair_run + costs.pair_vector * -(-run // options.cpu.lanes)
         )
         copying += (self.splits > 1) * 4 * layer.depth / costs.l3_bandwidth  # another core has written the rows
-        return self.rows * (self.splits * copying + costs.pair_result * all_vectors)
+        is_from_l2 = 4 * layer.depth * self.vectors * options.cpu.lanes > self.chunks * options.cpu.l1_bytes
+        reading = is_from_l2 * costs.pair_l2_read * layer.depth * all_vectors
+        return self.rows * (self.splits * copying + costs.pair_result * all_vectors) + reading
 
     def operands(self, product: Product, width: int, stays_in_cache: bool) -> Operands:
         micro_kernel = self.micro_kernel(product.layer, product.site.options)

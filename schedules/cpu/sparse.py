@@ -43,7 +43,7 @@ class Sparse(ProductAlgorithm):
 
     @classmethod
     def space(cls, layer: Layer, options: Options) -> Iterator[Self]:
-        for vectors, piece, most in itertools.product((8, 12, 16), (16, 24, 32), (64, 112, 256)):
+        for vectors, piece, most in itertools.product((8, 12), (16, 24, 32), (64, 112, 256)):
             run = piece * 1024 // (4 * vectors * options.cpu.lanes)
             channels = layer.channels[0]
             chunks = next((n for n in range(-(-channels // run), channels) if channels % (16 * n) == 0), 1)

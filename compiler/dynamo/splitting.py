@@ -2,6 +2,7 @@
 
 A library gives new, contiguous arrays. Code after the graph may rely on the strides that eager PyTorch would give, and
 on outputs that share memory with each other or with an input. So such views are left to PyTorch, where they are free.
+So are assertions, which the exporter would drop.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from opsetc.graph import require
 
 aten = torch.ops.aten
+_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)  # Dynamo turns an `assert` on a tensor into one
 
 
 class Split(NamedTuple):
@@ -52,13 +54,13 @@ class _Draft:
 def split(module: Any) -> Split:
     arguments, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
     shapes, tail, bases = _Draft(arguments), {output}, set()
-    pending = list(output.all_input_nodes)
+    pending = [*output.all_input_nodes, *(node for node in module.graph.nodes if node.target in _ASSERTIONS)]
     while pending:
         if (node := pending.pop()).op == "placeholder" or node in tail:
             continue
         if shapes.knows(node.meta.get("val")):  # so no tensor is given only for its size
             tail.add(node)
-        elif _is_free(node):
+        elif _is_free(node) or node.target in _ASSERTIONS:
             tail.add(node)
             pending += node.all_input_nodes
         else:

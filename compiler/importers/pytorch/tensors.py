@@ -14,10 +14,11 @@ _BITS = {1: torch.uint8, 2: torch.uint16}  # in which types that NumPy lacks cro
 
 def as_array(tensor: Any) -> Array:
     """Through DLPack, since `Tensor.numpy` would keep the tensor from ever being resized."""
+    tensor = tensor.detach().resolve_neg()  # DLPack drops the sign that a view such as `z.conj().imag` keeps apart
     name = str(tensor.dtype).removeprefix("torch.")
     if name in OPAQUE:
-        return np.from_dlpack(tensor.detach().view(_BITS[tensor.itemsize])).view(numpy_type(name))
-    return np.from_dlpack(tensor.detach())
+        return np.from_dlpack(tensor.view(_BITS[tensor.itemsize])).view(numpy_type(name))
+    return np.from_dlpack(tensor)
 
 
 def as_tensor(array: Array) -> Any:

@@ -169,6 +169,23 @@ def test_integers_may_change_and_bad_inputs_get_pytorchs_error(runs, caplog):
 
 
 @torch.no_grad()
+def test_assertions_hold_and_a_negated_view_keeps_its_sign(runs, caplog):
+    def function(x):
+        torch._assert_async((x <= 0).all(), "too large")
+        return x + 1
+
+    def negated(number):
+        return torch.full((3,), complex(0, number)).conj().imag
+
+    fast = compiled(function)
+    for number in 0, 2:  # the first results would show nothing
+        check(fast(negated(number)), torch.full((3,), 1.0 - number))
+    with pytest.raises(RuntimeError, match="too large"):
+        fast(negated(-1))
+    assert libraries(runs) == 1 and "runs in PyTorch" not in caplog.text
+
+
+@torch.no_grad()
 def test_what_cannot_be_exported_runs_in_pytorch(runs, caplog):
     x = tensor(3, 3)
     check(compiled(lambda x: torch.special.bessel_j0(x))(x), torch.special.bessel_j0(x))

@@ -22,6 +22,7 @@ from opsetc.relay_ops.core.transcendental import Atan, Exp, Log1p, Sqrt
 from opsetc.relay_ops.declaration import positive_axis
 
 SELU = 1.6732632423543772, 1.0507009873554805  # its alpha and its scale
+LARGEST_F16 = 65504.0
 
 
 def _atan2(y: Value, x: Value) -> Value:
@@ -203,4 +204,7 @@ def quantize(call: RelaxCall, x: Value, scale: Value, zero_point: Value) -> Valu
 def dequantize(call: RelaxCall, x: Value, scale: Value, zero_point: Value) -> Value:
     require(x.dtype in INTEGERS, f"dequantising {x.dtype} is not supported")
     scale = _for_each_channel(call, x, cast(scale, "float32"))
-    return cast(Dequantize()(x, scale, _zero_point(call, x, zero_point, x.dtype)), call.result_type())
+    y = Dequantize()(x, scale, _zero_point(call, x, zero_point, x.dtype))
+    if call.result_type() == "float16":  # TVM saturates
+        y = activations.Clamp(-LARGEST_F16, LARGEST_F16)(y)
+    return cast(y, call.result_type())

@@ -100,6 +100,7 @@ CASES = {
         lambda x: [
             q := R.quantize(x, relax.const([0.01, 0.1, 0.2], "float32"), relax.const([3, 0, -9], "int8"), 0, "int8"),
             R.dequantize(q, relax.const(0.5), relax.const(2, "int8")),
+            R.dequantize(q, relax.const(1024.0), relax.const(0, "int8"), out_dtype="float16"),
         ],
         X,
     ),

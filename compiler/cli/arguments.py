@@ -19,8 +19,13 @@ def shape_option(name: str, help: str, *aliases: str) -> Any:
     return typer.Option(name, *aliases, metavar="NAME=1,3,640,640", help=f"{help} Give it once for each input.")
 
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .xml, .tflite, .circle or .pt2 file.")]
-Runnable = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled library, or a model to compile first.")]
+_TRUST = "Loading PyTorch's .pt2, .pt or .pth can run code from the file."
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help=f"An .onnx, .xml, .tflite, .circle or .pt2 file. {_TRUST}")
+]
+Runnable = Annotated[
+    Path, typer.Argument(metavar="FILE", help=f"A compiled library, or a model to compile first. {_TRUST}")
+]
 Target = Annotated[str, typer.Option(help="host, x86-64-v3, aarch64, znver5, wasm32, cuda, cuda-sm_90 or opencl.")]
 System = Annotated[str | None, typer.Option(help="linux, musl, android, macos or windows.")]
 Shapes = Annotated[

@@ -45,6 +45,8 @@ def read(
     `state` maps inputs to outputs that feed them in the next run, and both leave the signature. "cache" pairs
     `past_key_values.*` with `present.*`. `signature` chooses among those of a TFLite or Circle file. `example` has
     arguments for a `torch.nn.Module`, or for one saved whole as .pt or .pth: a tuple, or a dict by name.
+
+    Loading a .pt2, .pt or .pth file can run code from it, so read only those that you trust.
     """
     from opsetc.graph.model import Model
     from opsetc.importers.batching import with_new_batch

@@ -6,8 +6,10 @@ all that reads it works position by position until it meets a tensor of the full
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TypeAlias
 
 from onnx import GraphProto
@@ -36,10 +38,11 @@ def with_broadcast_inputs(model: Model, graph: GraphProto) -> Model:
             if not dims.is_static(size):
                 holders[size].append((x.name, axis))
     leaders: dict[Axis, Axis] = {}
+    readers = cache(lambda: _Readers(graph))
     for size, (leader, *others) in holders.items():
         # A last axis that may broadcast would keep the kernels that read it from using vectors.
         others = [(name, axis) for name, axis in others if axis < max(model.tensors[name].rank - 1, 1)]
-        leaders |= dict.fromkeys(_broadcasting(graph, model.tensors, size, others) if others else (), leader)
+        leaders |= dict.fromkeys(_broadcasting(readers(), model.tensors, size, others) if others else (), leader)
     if not leaders:
         return model
     shared: dict[Dim, Dim] = {}
@@ -63,15 +66,15 @@ def with_broadcast_inputs(model: Model, graph: GraphProto) -> Model:
     return model.with_parameters(news, lambda *given: [*map(argument, olds, given)])
 
 
-def _broadcasting(graph: GraphProto, tensors: Mapping[str, Value], size: Dim, axes: Sequence[Axis]) -> list[Axis]:
+def _broadcasting(readers: _Readers, tensors: Mapping[str, Value], size: Dim, axes: Sequence[Axis]) -> list[Axis]:
     """Those of `axes`, which all have `size`, for which 1 gives what a broadcast to `size` would."""
     # The tensors that might still have 1 in place of `size`, each with the inputs that it comes from.
     narrow = {name: {(name, axis)} for name, axis in axes}
     refused = {(name, axis) for name, axis in axes if tensors[name].shape.count(size) > 1}
-    for node in in_running_order(graph.node):
-        if not (read := [name for name in names_read(node) if name in narrow]):
-            continue
-        sources = set().union(*(narrow[name] for name in read))
+    pending = sorted({position for name in narrow for position in readers.positions[name]})
+    while pending:
+        node = readers.nodes[heapq.heappop(pending)]
+        sources = set().union(*(narrow.get(name, ()) for name in names_read(node)))
         result = tensors.get(node.output[0]) if node.output else None
         kind = "" if plain_domain(node.domain) else node.op_type
         if not result or result.shape.count(size) != 1 or kind not in POINTWISE:
@@ -79,7 +82,20 @@ def _broadcasting(graph: GraphProto, tensors: Mapping[str, Value], size: Dim, ax
             continue
         others = [tensors[name] for name in node.input if name not in narrow and name in tensors]
         shapes = [x.ints() if kind == "Expand" and x.is_static else x.shape for x in others]
-        if not any(size in shape for shape in shapes):
+        if not any(size in shape for shape in shapes) and node.output[0] not in narrow:
             narrow[node.output[0]] = sources
-    refused.update(*(narrow[info.name] for info in graph.output if info.name in narrow))
+            for position in readers.positions[node.output[0]]:
+                heapq.heappush(pending, position)
+    refused.update(*(sources for name, sources in narrow.items() if name in readers.outputs))
     return [axis for axis in axes if axis not in refused]
+
+
+class _Readers:
+    """The nodes in running order, and the positions among them of those that read each tensor."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.nodes, self.outputs = in_running_order(graph.node), {info.name for info in graph.output}
+        self.positions: dict[str, list[int]] = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for name in names_read(node):
+                self.positions[name].append(position)

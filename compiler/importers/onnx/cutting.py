@@ -45,7 +45,7 @@ def cut_model(proto: ModelProto, cut: Cut, read: Callable[[ModelProto], Model]) 
     kept.sparse_initializer.extend(x for x in graph.sparse_initializer if x.values.name in used - set(inner))
     kept.value_info.extend(graph.value_info)
     kept.output.extend(declared.get(name) or ValueInfoProto(name=name) for name, _ in part.outputs)
-    inputs |= {name: _input(proto, name, read) for name in inner}
+    inputs |= {info.name: info for info in _inputs(proto, inner, read)}
     kept.input.extend(inputs[name] for name, _ in part.inputs if name in used or _holds_numbers(inputs[name]))
     functions = {function_key(function): function for function in proto.functions}
     pending = list(_all_nodes(kept.node))
@@ -67,12 +67,22 @@ def _all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
             yield from _all_nodes(attribute.g.node)
 
 
-def _input(proto: ModelProto, name: str, read: Callable[[ModelProto], Model]) -> ValueInfoProto:
-    """An inner tensor's type. What a file declares comes second, since it is often absent, vague or stale."""
-    head = cut_model(proto, Cut(outputs=[name]), read)
+def _inputs(proto: ModelProto, names: Sequence[str], read: Callable[[ModelProto], Model]) -> list[ValueInfoProto]:
+    """The types of inner tensors. What a file declares comes second, since it is often absent, vague or stale."""
+    if not names:
+        return []
+    head = cut_model(proto, Cut(outputs=names), read)
     if not isinstance(model := attempt(lambda: read(head)), ModelError):
-        (info,) = model.outputs
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(info.dtype), info.shape)
+        return [
+            helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for x in model.outputs
+        ]
+    if len(names) == 1:
+        return [_declared(proto, head, names[0])]
+    return [info for name in names for info in _inputs(proto, [name], read)]
+
+
+def _declared(proto: ModelProto, head: ModelProto, name: str) -> ValueInfoProto:
     with suppress(shape_inference.InferenceError, ValidationError):
         head = shape_inference.infer_shapes(head)
     declared = next(

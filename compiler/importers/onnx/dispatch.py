@@ -26,6 +26,8 @@ from opsetc.importers.unsupported import refuse_unsupported
 # What is raised when a converter is given operands that no valid model holds.
 _MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
+_signature = cache(inspect.signature)  # not for a partial, which is made for one node and may hold part of the model
+
 
 @cache
 def converters() -> dict[tuple[str, str], dict[int, Converter]]:
@@ -85,7 +87,8 @@ def convert_node(scope: Scope, proto: NodeProto, inputs: list[Any]) -> list[Any]
 
 def _fitted_to(converter: Converter, inputs: list[Any], is_checked: bool) -> list[Any]:
     """`inputs`, with None for each further parameter that has no default. Annotations stand in for a missing schema."""
-    parameters = list(inspect.signature(converter).parameters.values())[1:]
+    signature = inspect.signature(converter) if isinstance(converter, partial) else _signature(converter)
+    parameters = list(signature.parameters.values())[1:]
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         require(len(inputs) <= len(positional), f"takes at most {len(positional)} inputs, got {len(inputs)}")

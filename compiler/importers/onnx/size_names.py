@@ -7,8 +7,9 @@ of one name are tied when a node's checks show that they go together.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,11 @@ from onnx import GraphProto, NodeProto
 from opsetc.errors import LimitError, ModelError
 from opsetc.graph import Dim, Graph, Node, Value, dims, parameter, vector
 from opsetc.graph.dims import Atom
-from opsetc.graph.nodes import ancestors, objects
+from opsetc.graph.labels import labels_of
+from opsetc.graph.nodes import MAX_SYMBOLIC_SIZE, ancestors, objects
 from opsetc.graph.tracing import budget, current_trace, tracing
+from opsetc.importers.onnx.custom import custom_converter
+from opsetc.importers.onnx.functions import function_key
 from opsetc.importers.onnx.scope import Scope
 from opsetc.limits import Budget
 from opsetc.relay_ops.core.elementwise import Elementwise
@@ -37,11 +41,22 @@ def with_needed_ties(graph: GraphProto, scope: Scope, parameters: Sequence[Value
     if ties.are_complete:
         return list(parameters)
 
+    converted: dict[
+        Hashable, list[Any]
+    ] = {}  # only sizes matter here, so a layer like an earlier one shows nothing new
+
     def convert_node(inner: Scope, proto: NodeProto, inputs: list[Any]) -> list[Any]:
         trace, start = current_trace(), next(dims.serials)
         assert trace.checks is not None and trace.sinks is not None
-        earlier = len(trace.sinks)
-        results = scope.convert_node(inner, proto, [*map(ties.applied, inputs)])
+        earlier, inputs = len(trace.sinks), [*map(ties.applied, inputs)]
+        key = None if inner.depth or inner.callers or inner.case.answers else _likeness(proto, inputs)
+        if key in converted:
+            return converted[key]
+        results = scope.convert_node(inner, proto, list(inputs))
+        if key and all(_follows_from_sizes(y, start) for y in results):
+            converted[key] = results
+        if proto.domain and custom_converter(proto.op_type):  # a user's kernel may count on names that it never checks
+            ties.tie([*dims.symbols(*(size for x in inputs if isinstance(x, Value) for size in x.shape))])
         made = [x for x in (*results, *trace.sinks[earlier:]) if isinstance(x, Value)]
         for check in trace.checks:
             ties.learn(check.condition)
@@ -69,6 +84,30 @@ def with_needed_ties(graph: GraphProto, scope: Scope, parameters: Sequence[Value
         parameter([own.setdefault(n, dims.copy_of(a)) if (a := dims.as_atom(n)) else n for n in shape], x.dtype, x.name)
         for x, shape in zip(parameters, shapes)
     ]
+
+
+def _likeness(proto: NodeProto, inputs: Sequence[Any]) -> Hashable:
+    """What is equal for two nodes that do the same with sizes. None if that is not easily told."""
+
+    def of_input(x: Value) -> Hashable:
+        if x.foldable:
+            return x.type, x.array().tobytes() if dims.certain(x.size <= MAX_SYMBOLIC_SIZE) else None
+        return (x.type, *x.ints()) if x.symbolic is not None else x if x.could_hold_dims else x.type
+
+    is_plain = all(x is None or (isinstance(x, Value) and not labels_of(x)) for x in inputs)
+    if not is_plain or any(x.HasField("g") or math.prod(x.t.dims) > MAX_SYMBOLIC_SIZE for x in proto.attribute):
+        return None
+    attributes = tuple(x.SerializeToString() for x in proto.attribute)
+    return function_key(proto), attributes, tuple(map(bool, proto.output)), *(x and of_input(x) for x in inputs)
+
+
+def _follows_from_sizes(y: Any, start: int) -> bool:
+    """Whether the result of a node that began at `start` has no size, and can give none, that depends on its data."""
+    if not isinstance(y, Value):
+        return y is None
+    if y.could_hold_dims and y.symbolic is None and not y.foldable:
+        return False
+    return all(atom.serial < start for atom in dims.symbols(*y.shape, *(() if y.symbolic is None else y.symbolic.flat)))
 
 
 def _nodes_since(start: int, values: Sequence[Value]) -> Iterator[Node]:
@@ -103,7 +142,7 @@ class _Ties:
         return x if x.is_static else reshape(x, [*map(self.of, x.shape)])
 
     def tie_all(self) -> None:
-        self._tie(list(self._tied))
+        self.tie(list(self._tied))
 
     def learn(self, condition: Dim, on_scores: bool = False) -> None:
         pending = [self.of(condition)]
@@ -124,10 +163,10 @@ class _Ties:
         changes = (TRIAL_SIZE // 2, TRIAL_SIZE * 4)
         pinned = [x for x in own if not any(dims.substitute(condition, trial | {x: size}) for size in changes)]
         if len(pinned) > 1 and dims.substitute(condition, trial):
-            self._tie(pinned)
+            self.tie(pinned)
         for atom in pinned:  # two sizes that must each equal a third, as the caches of two layers do a mask's
             equation = dims.substitute(condition, {atom: self._names[atom.name]})
-            self._tie([self._solvers.setdefault(equation, atom), atom])
+            self.tie([self._solvers.setdefault(equation, atom), atom])
 
     def _learn_from_mask(self, condition: Dim) -> None:
         """Attention crops its mask to the keys, so the mask could be longer. But then it might also have to broadcast,
@@ -138,11 +177,11 @@ class _Ties:
             alike[atom.name, str(atom.source.value.shape)].append(atom)
         for first, *others in alike.values():
             if others and dims.certain(dims.substitute(condition, dict.fromkeys(others, first.dim))):
-                self._tie([first, *others])
+                self.tie([first, *others])
 
-    def _tie(self, atoms: Sequence[Atom]) -> None:
+    def tie(self, atoms: Sequence[Atom]) -> None:
         groups = defaultdict(set)
-        for atom in atoms:
+        for atom in filter(self._tied.__contains__, atoms):
             groups[atom.name].add(self._tied[atom])
         firsts: dict[str, Dim] = {}
         for atom, size in self._tied.items():

@@ -61,6 +61,17 @@ def test_sizes_come_from_the_new_input(source):
     assert_close(module.run([noise(3, 2, 5)])["y"], np.maximum(noise(3, 2, 5), 0).reshape(6, 5))
 
 
+@pytest.mark.parametrize("second", ["Exp", "local.Odd"])
+def test_several_new_inputs_keep_their_order_and_types(second):
+    proto = parse(
+        f"""g (float[n, 4] x) => (y) <float[n, 4] b> {{
+            a = ArgMax<axis = 1>(x)  b = {second}(x)  c = Cast<to = 1>(a)  y = Add(b, c)
+        }}"""
+    )
+    got = [(info.name, info.shape, info.dtype.name) for info in opsetc.read(proto, inputs=["b", "a"]).inputs]
+    assert got == [("b", ("n", 4), "float32"), ("a", ("n", 1), "int64")]
+
+
 def halves_in_onnx(folder):
     return parse("g (float[4, 4] x) => (y) { top, bottom = Split<num_outputs = 2>(x)  y = Sub(top, bottom) }"), "top"
 

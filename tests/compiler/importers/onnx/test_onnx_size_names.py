@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import opsetc
+from opsetc.relay_ops import declaration
 from opsetc.relay_ops.core.attention import Attention
+from opsetc.relay_ops.declaration import INTERNAL, Op, op
 from support import assert_close, noise, optimised
 from support.onnx_oracle import check_with_onnxruntime, parse
 
@@ -49,6 +51,36 @@ def test_a_fixed_size_reaches_only_those_that_are_tied_to_it(source):
 def test_sizes_that_no_op_makes_equal(nodes):
     proto = parse(f"g (float[n, 3] a, float[n, 3] b, bool flag) => (y) {{ {nodes} }}", zero=[0], rest=[-1])
     check_with_onnxruntime(proto, *([noise(2, 3), noise(n, 3), np.bool_(n > 2)] for n in (2, 5)))
+
+
+def test_counts_that_come_from_like_nodes_tie_nothing():
+    layer = "at{0} = NonZero(keep{0})  count{0} = Cast<to = 1>(at{0})  y{0} = Concat<axis = 0>(count{0}, x{0})"
+    proto = parse(
+        f"""g (bool[4] keep0, bool[4] keep1, float[1, n] x0, float[1, n] x1) => (y0, y1) {{
+            {layer.format(0)}  {layer.format(1)}
+        }}"""
+    )
+    arrays = [np.arange(4) < 2, np.arange(4) < 3, noise(1, 2), noise(1, 3)]
+    assert_close(opsetc.interpret(proto, arrays)["y1"], np.vstack([np.arange(3, dtype="float32"), noise(1, 3)]))
+
+
+def test_a_custom_op_can_count_on_the_names(monkeypatch):
+    monkeypatch.setattr(declaration, "_registry", dict(declaration.registry()))
+
+    @op(INTERNAL)
+    class UncheckedDifference(Op):
+        def infer(self, a, b):
+            return a.type
+
+        def compute(self, index, out, a, b):
+            return a[index] - b[index]
+
+        def reference(self, a, b):
+            return a - b
+
+    proto = parse("g (float[n] a, float[n] b) => (y) { y = local.UncheckedDifference(a, b) }")
+    with pytest.raises(opsetc.InputError, match="must be 4, but is 2"):
+        opsetc.compile(proto).run([noise(4), noise(2)])
 
 
 def test_names_in_shapes_untie_sizes():

@@ -191,7 +191,8 @@ def tensor_info(name: str, value: Value, aliases: Iterable[str] = ()) -> TensorI
 def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:
     """New parameters with `shapes`. A number fixes a size, in every input that shares it; a name or None opens it.
 
-    A batch that is fixed at 1 stays so. `read` changes it afterwards, which takes more than inferring types again.
+    A batch that is fixed at 1 stays so. `read` changes it afterwards, which takes more than inferring types again. It
+    also settles a dynamic leading size that is given the batch's number, which stays dynamic here.
     """
     declared = {value.name: value for value in parameters}
     names: dict[str, dims.Dim] = {}
@@ -208,7 +209,8 @@ def set_shapes(parameters: Sequence[Value], shapes: Shapes) -> list[Value]:
         if isinstance(size, str):
             new = names.setdefault(size, dims.symbol(size))
         elif size is None or size == -1:
-            return reopened(old) if not dims.is_static(old) else dims.symbol()
+            new = reopened(old) if not dims.is_static(old) else dims.symbol()
+            return dims.symbol(str(old).strip("?")) if new == 1 else new  # which would pass for a batch of the file's
         else:
             low, high = dims.bounds(old)
             if not (hasattr(size, "__index__") and low <= size <= high):
@@ -245,5 +247,5 @@ def _for_one_sample(x: Value, shape: Sequence[Any], batches: Sequence[Any]) -> S
         is_valid = is_open or isinstance(size, str) or (hasattr(size, "__index__") and size >= 0)
         is_batch = old == 1 if dims.is_static(old) else not is_open and (axis == 0 or isinstance(size, str))
         if is_valid and is_batch and size in batches:
-            return [*shape[:axis], 1, *shape[axis + 1 :]]
+            return [*shape[:axis], 1 if old == 1 or isinstance(size, str) else None, *shape[axis + 1 :]]
     return shape

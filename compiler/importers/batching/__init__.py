@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from typing import Any
 
 from opsetc.errors import LimitError, ModelError, located
 from opsetc.graph import Dim, Graph, Node, Value, dims, parameter, require, vector
@@ -20,7 +21,7 @@ from opsetc.graph.tracing import budgeted, keep, named, rehearsal
 from opsetc.importers.batching.layouts import Batched, Operand, Place, placed, with_batch
 from opsetc.importers.batching.rules import apply_to_batch
 from opsetc.relay_ops.core.arithmetic import Maximum, Minimum, equal, where
-from opsetc.relay_ops.core.control_flow import Branch, Repeat, branch, repeat
+from opsetc.relay_ops.core.control_flow import Branch, Repeat, attempt, branch, repeat
 from opsetc.relay_ops.core.conversion import cast
 from opsetc.relay_ops.core.movement import item
 from opsetc.relay_ops.core.reductions import Reduce, require_all
@@ -42,7 +43,27 @@ _ON_TENSORS: dict[str, Callable[..., Value]] = {
 @budgeted()
 def with_new_batch(model: Model, shapes: Shapes | None) -> Model:
     """`model`, in which `set_shapes` has left the batch at 1, with the batch that `shapes` gives."""
-    shapes = by_name(model.inputs, shapes or {})
+    given = by_name(model.inputs, shapes or {})
+    numbered = [x for x in model.graph.parameters if _is_left_dynamic(x, given)]
+    if not numbered:
+        return _batched(model, given)
+
+    def with_leading(size: Callable[[Value], Any]) -> Model:
+        fixed = {x.name: (size(x), *(n if isinstance(n, int) else None for n in x.shape[1:])) for x in numbered}
+        return _batched(model.with_shapes(fixed), given)
+
+    # Eight texts beside eight images are all shown to each image, as seven would be, if the model allows it.
+    shared = attempt(lambda: with_leading(lambda x: given[x.name][0]))
+    return with_leading(lambda x: 1) if isinstance(shared, ModelError) else shared
+
+
+def _is_left_dynamic(x: Value, shapes: Shapes) -> bool:
+    """Whether the leading size of `x` was given the number of the batch, which it may or may not be."""
+    size = next(iter(shapes.get(x.name, ())), None)
+    return size not in (None, -1) and not isinstance(size, str) and not dims.is_static(x.shape[0])
+
+
+def _batched(model: Model, shapes: Shapes) -> Model:
     asked = {
         x: (axis, None if size == -1 else size)
         for x in model.graph.parameters

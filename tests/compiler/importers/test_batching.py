@@ -108,6 +108,44 @@ def test_a_node_that_would_mix_the_samples_is_named(nodes, node):
         opsetc.read(proto, {"x": (4, 6)})
 
 
+OPS = [
+    "y = PRelu(t, slopes)",
+    "y = InstanceNormalization(t, four, four)",
+    "y = LpNormalization<axis = 1>(t)",
+    "y = LRN<size = 3>(square)",
+    "y = LogSoftmax<axis = 1>(t)",
+    "y = Hardmax(t)",
+    "y = Trilu(t)",
+    "y = Tile(t, repeats)",
+    'y = Pad<mode = "reflect">(t, pads)',
+    "y = Pad(t, pads)",
+    "y = ConvTranspose(t, filters)",
+    "y = MaxPool<kernel_shape = [2]>(t)",
+    "v, i = MaxPool<kernel_shape = [2]>(t)  y = Cast<to = 1>(i)",
+    "y = SpaceToDepth<blocksize = 2>(square)",
+    'y = Einsum<equation = "bij,bkj->bik">(t, t)',
+    "u = Transpose<perm = [0, 2, 1]>(t)  y = MatMul(u, slopes)",
+    "q = QuantizeLinear(t, four)  y = DequantizeLinear(q, four)",
+    "i = ArgMax<axis = 2>(t)  y = GatherElements<axis = 2>(t, i)",
+    "i = ArgMax<axis = 2>(t)  y = GatherND<batch_dims = 2>(t, i)",
+    "i = ArgMax<axis = 2>(t)  v = ReduceMin(t, last)  y = ScatterElements<axis = 2>(t, i, v)",
+    "i = ArgMax<axis = 2, keepdims = 0>(t)  y = OneHot(i, six, two)",
+    "i = ArgMax<axis = 2, keepdims = 0>(t)  r = Reshape(t, last)  y = Gather(r, i)",
+    "r = Reshape(t, rows)  u = Transpose(r)  m = MatMul(r, u)  y = Reshape(m, row)",
+    "r = Reshape(t, rows)  m = ReduceMean(r, last)  d = Sub(r, m)  y = Reshape(d, row)",
+]
+
+
+@pytest.mark.parametrize("nodes", OPS)
+def test_an_op_keeps_the_samples_apart(nodes):
+    constants = {"slopes": noise(4, 1), "four": noise(4) ** 2 + 0.1, "filters": noise(4, 2, 3), "two": noise(2)}
+    constants |= {"repeats": [1, 2, 1], "pads": [0, 0, 1, 0, 0, 2], "last": [-1], "six": 6}
+    constants |= {"rows": [4, 6], "row": [1, -1], "image": [1, 2, 2, 6]}
+    proto = parse(f"g (float[1, 4, 6] t) => (y) {{ square = Reshape(t, image)  {nodes} }}", **constants)
+    x = noise(4, 4, 6)  # as many samples as channels, so that a confusion of the two is no error
+    assert_close(opsetc.interpret(opsetc.read(proto, {"t": x.shape}), [x])["y"], one_by_one(proto, x))
+
+
 def test_other_sizes_stay_fixed_or_dynamic():
     with pytest.raises(opsetc.ModelError, match="does not fit"):
         opsetc.read(CLASSIFIER, {"x": (8, 3, 7, 7)})
@@ -125,6 +163,30 @@ def test_several_inputs():
     assert_close(opsetc.interpret(model, [x, h, shared])["y"], (x + h) * shared)
     with pytest.raises(opsetc.ModelError, match="must all get one batch"):
         opsetc.read(proto, {"x": (3, 4), "shared": (2, 4)})
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_dynamic_size_that_happens_to_equal_the_batch_is_shared(count):
+    proto = parse("g (float[1, 4] x, float[m, 4] texts) => (y) { y = Gemm<transB = 1>(x, texts) }")
+    x, texts = noise(3, 4), noise(count, 4, seed=1)
+    model = opsetc.read(proto, {"x": x.shape, "texts": texts.shape})
+    assert [info.shape for info in model.inputs] == [x.shape, texts.shape]
+    assert_close(opsetc.interpret(model, [x, texts])["y"], x @ texts.T)
+
+
+@pytest.mark.parametrize("batch", [3, "n"])
+@pytest.mark.parametrize("node", ["Mul", "Concat<axis = 1>"])
+def test_a_dynamic_size_that_goes_with_the_batch_holds_it(node, batch):
+    proto = parse(f"g (float[1, 4] x, float[m, 1] scale) => (y) {{ y = {node}(x, scale) }}")
+    x, scale = noise(3, 4), noise(3, 1, seed=1)
+    model = opsetc.read(proto, {"x": (batch, 4), "scale": (batch, 1)})
+    assert_close(opsetc.interpret(model, [x, scale])["y"], x * scale if node == "Mul" else np.hstack([x, scale]))
+
+
+def test_a_size_that_shapes_sets_to_one_is_no_batch_of_the_files():
+    proto = parse("g (float[n, 4] a, float[n, 4] b) => (y) { s = Add(a, b)  y = Softmax<axis = 0>(s) }")
+    model = opsetc.read(proto, {"a": (1, 4), "b": (None, 4)})
+    assert_close(opsetc.interpret(model, [noise(1, 4), noise(1, 4)])["y"], np.ones((1, 4), "float32"))
 
 
 @pytest.mark.parametrize("seed", range(40))

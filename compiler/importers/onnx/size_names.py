@@ -41,15 +41,16 @@ def with_needed_ties(graph: GraphProto, scope: Scope, parameters: Sequence[Value
     if ties.are_complete:
         return list(parameters)
 
-    converted: dict[
-        Hashable, list[Any]
-    ] = {}  # only sizes matter here, so a layer like an earlier one shows nothing new
+    # Only sizes matter here, so a node that is like an earlier one of its graph shows nothing new. A graph is known
+    # by its list of sinks, which is held so that no other gets its id.
+    graphs: dict[int, tuple[list[Value], dict[Hashable, list[Any]]]] = {}
 
     def convert_node(inner: Scope, proto: NodeProto, inputs: list[Any]) -> list[Any]:
         trace, start = current_trace(), next(dims.serials)
         assert trace.checks is not None and trace.sinks is not None
         earlier, inputs = len(trace.sinks), [*map(ties.applied, inputs)]
-        key = None if inner.depth or inner.callers or inner.case.answers else _likeness(proto, inputs)
+        _, converted = graphs.setdefault(id(trace.sinks), (trace.sinks, {}))
+        key = None if inner.callers or inner.case.answers else _likeness(proto, inputs)
         if key in converted:
             return converted[key]
         results = scope.convert_node(inner, proto, list(inputs))

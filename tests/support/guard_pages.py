@@ -61,7 +61,7 @@ def guarded_builds(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "RUNTIME", runtime)
         patch.setattr(build, "runtime_object", cache(build.runtime_object.__wrapped__))
-        patch.setattr(library_source, "_useful_threads", lambda program: 1)
+        patch.setattr(library_source, "useful_threads", lambda program: 1)
         patch.setattr(Driver, "_take", take_a_slot)
         patch.setattr(Driver, "_compute", compute_without_scratch)
         patch.setattr(Weights, "add", add_guarded)

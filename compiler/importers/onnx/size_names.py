@@ -23,12 +23,21 @@ from opsetc.graph.nodes import MAX_SYMBOLIC_SIZE, ancestors, objects
 from opsetc.graph.tracing import budget, current_trace, tracing
 from opsetc.importers.onnx.custom import custom_converter
 from opsetc.importers.onnx.functions import function_key
+from opsetc.importers.onnx.node import plain_domain
 from opsetc.importers.onnx.scope import Scope
 from opsetc.limits import Budget
 from opsetc.relay_ops.core.elementwise import Elementwise
 from opsetc.relay_ops.core.shapes import reshape
 
 TRIAL_SIZE = 192  # usual strides divide it, and its half
+# The positions of the inputs that hold past keys and values.
+CACHES = {
+    ("", "Attention"): slice(4, 6),
+    ("com.microsoft", "Attention"): slice(4, 5),
+    ("com.microsoft", "GroupQueryAttention"): slice(3, 5),
+    ("com.microsoft", "MultiHeadAttention"): slice(6, 8),
+    ("com.microsoft", "QAttention"): slice(8, 9),
+}
 
 
 class _AllTied(Exception):
@@ -48,6 +57,9 @@ def with_needed_ties(graph: GraphProto, scope: Scope, parameters: Sequence[Value
     def convert_node(inner: Scope, proto: NodeProto, inputs: list[Any]) -> list[Any]:
         trace, start = current_trace(), next(dims.serials)
         assert trace.checks is not None and trace.sinks is not None
+        for cache in inputs[CACHES.get((plain_domain(proto.domain), proto.op_type), slice(0))]:
+            if isinstance(cache, Value):
+                ties.learn_from_cache(cache)
         earlier, inputs = len(trace.sinks), [*map(ties.applied, inputs)]
         _, converted = graphs.setdefault(id(trace.sinks), (trace.sinks, {}))
         key = None if inner.callers or inner.case.answers else _likeness(proto, inputs)
@@ -122,6 +134,7 @@ class _Ties:
         self._tied: dict[Atom, Dim] = {atom: atom.dim for atom in atoms}  # to the first of those that go together
         self._names = {atom.name: dims.symbol(atom.name) for atom in atoms}
         self._seen: set[Dim] = set()
+        self._caches: dict[str, Value] = {}  # the first of each declared type
         self._solvers: dict[Dim, Atom] = {}  # of each equation, with the name's own symbol for the unknown
 
     @property
@@ -156,6 +169,11 @@ class _Ties:
                     self._learn_from(part)
                     if on_scores:
                         self._learn_from_mask(part)
+
+    def learn_from_cache(self, cache: Value) -> None:
+        """No op makes the caches of two layers equal, but the layers share their kernels only if they are."""
+        for pair in zip(self._caches.setdefault(str(cache.type), cache).shape, cache.shape):
+            self.tie([*dims.symbols(*pair)])
 
     def _learn_from(self, condition: Dim) -> None:
         """Sizes are tried, since one equation has many forms. No trial is 1, so sizes that broadcast go together."""

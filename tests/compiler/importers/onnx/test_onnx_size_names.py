@@ -104,6 +104,17 @@ def test_the_caches_of_layers_share_their_length_through_the_mask(part):
     assert first.shape == second.shape
 
 
+def test_the_caches_of_attention_ops_share_their_length():
+    inputs = ", ".join(f"float[1, 2, p, 4] {kind}{i}" for i in range(2) for kind in "kv")
+    layers = "  ".join(
+        f"x{i + 1}, keys{i}, values{i} = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>"
+        f"(x{i}, x{i}, x{i}, k{i}, v{i}, last, total)"
+        for i in range(2)
+    )
+    model = opsetc.read(parse(f"g (float[1, n, 8] x0, int32[1] last, int32 total, {inputs}) => (x2) {{ {layers} }}"))
+    assert len({x.shape for x in model.graph.parameters[3:]}) == 1
+
+
 def test_one_time_step_serves_a_batch():
     proto = parse(
         """g (int64[n] step, float[n, 3] x, float[n, 3] skip) => (y) {

@@ -98,7 +98,7 @@ def test_f16():
 
 def test_an_f16_cache_is_copied_once_and_never_widened_in_memory():
     module = opsetc.compile(model_for(step([6], 1, 5, dtype="float16")))
-    assert [x["op"] for x in module.description["kernels"] if "past" in x["output"]] == ["WriteCache"] * 2
+    assert [x["op"] for x in module.description["kernels"] if "[batch,2," in x["output"]] == ["WriteCache"] * 2
 
 
 def test_the_spare_room_of_a_cache_may_hold_anything():

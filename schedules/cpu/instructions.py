@@ -19,6 +19,13 @@ class CpuDialect(Dialect):
     def __init__(self, cpu: Cpu) -> None:
         self._lanes, self._names = cpu.lanes, cpu.intrinsics
 
+    def cast(self, x: Any, source: str, dtype: str, lanes: int) -> Any:
+        if source != "float16" or self._names.converts_float16:
+            return super().cast(x, source, dtype, lanes)
+        # For WebAssembly, LLVM 22 makes an invalid call of a load that widens f16 to f64. The fence keeps two steps.
+        single = self.intrinsic("llvm.arithmetic.fence", "float32", lanes, [super().cast(x, source, "float32", lanes)])
+        return single if dtype == "float32" else super().cast(single, "float32", dtype, lanes)
+
     def operator(self, node: str, dtype: str, *operands: Any) -> Any:
         if (name := self._names.multiply_add) and (node, dtype) == ("Add", "float32"):
             for product, other in (operands, operands[::-1]):

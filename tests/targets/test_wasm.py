@@ -91,6 +91,13 @@ def test_products_of_bytes_are_exact_and_only_one_target_is_relaxed(target, is_f
         np.testing.assert_array_equal(module.run([a, b, noise(9, 16), noise(16, 16)])["c"], a.astype(int) @ b)
 
 
+def test_every_f16_widens_exactly():
+    x, halves = ops.parameter([1 << 16], "f16"), np.arange(1 << 16, dtype="uint16").view("float16")
+    for result in (ops.convert(x, "f64"), ops.convert(ops.convert(x, "f32"), "f64")):
+        (got,) = opsetc.compile(opsetc.Model([result], [x]), "wasm32").run([halves]).values()
+        np.testing.assert_array_equal(got, halves.astype("float64"), strict=True)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_memory_grows_with_the_shapes(library, threads):
     module = opsetc.load(library, threads)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, Self
 
-import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
@@ -201,21 +200,25 @@ class Legalization(Translation):
             return [maximum(code.dim(dim), 0) for dim in unknown]
 
         tensor = self._integers("measure", TensorType([len(unknown)], "int64"), sizes)
-        shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", tensor, ty_args=relax.ShapeType(ndim=len(unknown)))
-        variables = [tirx.Var("size", "int64") for _ in unknown]
+        self.sizes.update(zip(unknown, self._as_sizes(tensor, len(unknown))))
+
+    def _as_sizes(self, tensor: Any, count: int) -> list[Any]:
+        """A new variable for each element."""
+        shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", tensor, ty_args=relax.ShapeType(ndim=count))
+        variables = [tirx.Var("size", "int64") for _ in range(count)]
         self.builder.match_cast(shape, relax.ShapeType(variables))
-        self.sizes.update(zip(unknown, variables))
+        return variables
 
     def _guard(self, value: Value | None = None) -> None:
         """Run the checks that wait, and make the tensor of `value` depend on them, so that no pass drops them."""
         if not self._checks:
             return
-        verdict = self._integers("check", TensorType([1], "int64"), lambda code: [lift(1)])
+        verdict = self._integers("check", TensorType([1], "int64"), lambda code: [lift(0)])
         if value is not None:
             tensor = self.tensor(value)
-            type = tvm.ir.TupleType([tensor.ty, verdict.ty])
-            pair = relax.call_pure_packed("vm.builtin.make_tuple", tensor, verdict, ty_args=type)
-            self.tensors[value] = self.fields(pair, 1)[0]
+            # Only through a view does TVM's memory planner see that the tensor is still in use.
+            (zero,) = self._as_sizes(verdict, 1)
+            self.tensors[value] = self.builder.emit(relax.op.memory.view(tensor, relative_byte_offset=zero))
 
 
 def _held_as(value: Value) -> TensorType:

@@ -17,6 +17,7 @@ from opsetc.importers.relax import Converted, can_convert, convert_bindings
 from opsetc.importers.relax.scope import Scope
 from opsetc.relax.bindings import inputs_of, variables_in, write_run
 from opsetc.relax.legalization import Toolchain
+from opsetc.relax.mutation import aliases_in, op_name, writes_in_place
 from opsetc.relax.targets import options_of
 from opsetc.schedules.options import Precision
 
@@ -54,7 +55,7 @@ class _Partition:
         self._constants: dict[Any, Any] = {}  # what earlier runs gave, so that later ones can pack it
         self._defined: set[Any] = set()
         self._is_pure = True
-        self._may_share = not any(map(_writes_in_place, module.functions.values()))
+        self._may_share = not writes_in_place(module)
 
     def module(self) -> Any:
         functions = {name: x for name, x in self._given.functions_items() if isinstance(x, relax.Function)}
@@ -81,11 +82,12 @@ class _Partition:
         for binding in (x for block in body.blocks for x in block.bindings):
             last_reader.update(dict.fromkeys(variables_in(binding.value, binding.var.ty), binding))
         last_reader.update(dict.fromkeys(variables_in(body.body)))
+        aliases = set() if self._may_share else aliases_in(body)  # a run would give copies of them
         builder.begin_scope(parameters)
         for block in body.blocks:
             is_dataflow = isinstance(block, relax.DataflowBlock)
             builder._begin_dataflow_block() if is_dataflow else builder._begin_binding_block()
-            for is_ours, group in groupby(block.bindings, self._may_convert):
+            for is_ours, group in groupby(block.bindings, lambda x: x.var not in aliases and self._may_convert(x)):
                 bindings = list(group)
                 self._convert(bindings, last_reader) if is_ours else self._keep(bindings)
             blocks.append(builder._end_block())
@@ -96,6 +98,8 @@ class _Partition:
 
     def _may_convert(self, binding: Any) -> bool:
         """A quick first answer."""
+        if op_name(binding.value) == "relax.assert_op":  # our checks are pure, and go when their run's results do
+            return False
         types = [x.ty for x in (binding.var, *relax.analysis.free_vars(binding.value))]
         return all(map(_can_cross, types)) and not any(Scope(self._given).unsupported([binding]))
 
@@ -120,6 +124,9 @@ class _Partition:
         in_outputs = set(variables_in(*(x.ty for x in outputs)))
         sizes = [x for x in named if x not in self._defined and (x in in_outputs or last_reader.get(x) not in inside)]
         results = [*[relax.ShapeExpr(sizes)] * bool(sizes), *outputs]
+        if not results:  # all that is left of them is their checks
+            self._keep(bindings)
+            return
         if (run := self._converted(bindings, results)) is None:
             self._split(bindings, last_reader)
             return
@@ -153,23 +160,6 @@ class _Partition:
             parts = [(True, bindings[: len(bindings) // 2]), (True, bindings[len(bindings) // 2 :])]
         for fits, part in parts:
             self._convert(part, last_reader) if fits else self._keep(part)
-
-
-def _writes_in_place(function: Any) -> bool:
-    """Whether a call may change one of its arguments."""
-    found = []
-
-    def visit(expr: Any) -> None:
-        if isinstance(expr, tvm.ir.Call) and (isinstance(expr.op, relax.ExternFunc) or "inplace" in _op_name(expr)):
-            found.append(expr)
-
-    if isinstance(function, relax.Function):
-        relax.analysis.post_order_visit(function, visit)
-    return bool(found)
-
-
-def _op_name(call: Any) -> str:
-    return str(call.op.name) if isinstance(call.op, tvm.ir.Op) else ""
 
 
 def _can_cross(type: Any) -> bool:

@@ -22,12 +22,12 @@ R = relax.op
 WEIGHTS = noise(32, 48) / 6
 
 
-def module_of(build, *types, dataflow=True):
+def module_of(build, *types, dataflow=True, pure=True):
     """The module whose `main` returns `build(builder, *parameters)`."""
     builder = relax.BlockBuilder()
     parameters = [relax.Var(f"x{i}", type) for i, type in enumerate(types)]
-    with builder.function("main", parameters):
-        if dataflow:
+    with builder.function("main", parameters, pure=pure):
+        if dataflow and pure:
             with builder.dataflow():
                 result = builder.emit_output(build(builder, *parameters))
         else:
@@ -109,14 +109,15 @@ def test_the_sides_of_a_branch_that_stays_with_tvm_get_our_kernels():
     np.testing.assert_array_equal(run(False, x)[0], [0, np.nan, np.nan])
 
 
-def test_a_kernel_that_writes_in_place_changes_no_constant_and_no_input():
-    @T.prim_func(private=True, s_tir=True)
-    def increment(a: T.Buffer((4,), "float32")):
-        for i in range(4):
-            with T.sblock("increment"):
-                j = T.axis.spatial(4, i)
-                a[j] = a[j] + T.float32(1)
+@T.prim_func(private=True, s_tir=True)
+def increment(a: T.Buffer((4,), "float32")):
+    for i in range(4):
+        with T.sblock("increment"):
+            j = T.axis.spatial(4, i)
+            a[j] = a[j] + T.float32(1)
 
+
+def test_a_kernel_that_writes_in_place_changes_no_constant_and_no_input():
     def build(builder, x):
         name = builder.add_func(increment, "increment")
         fresh = [builder.emit(R.zeros([4], "float32")), builder.emit(R.astype(x, "float32") * relax.const(1.0))]
@@ -125,6 +126,53 @@ def test_a_kernel_that_writes_in_place_changes_no_constant_and_no_input():
     run, *_ = built(module_of(build, floats(4)))
     for _ in range(2):
         assert_close(run(noise(4)), [np.ones(4, "float32"), noise(4) + 1, -noise(4)])
+
+
+def test_a_write_in_place_reaches_the_callers_tensor_through_its_other_names():
+    def build(builder, x):
+        same = builder.emit(builder.emit(relax.Tuple([builder.match_cast(x, floats(4))]))[0])
+        return R.negative(R.call_tir_inplace(builder.add_func(increment, "increment"), [same], [0], [floats(4)]))
+
+    module, cache = module_of(build, floats(tirx.Var("n", "int64"))), tvm.runtime.tensor(noise(4))
+    executable = tvm.compile(module, TVM_HOST, relax_pipeline=opsetc.relax.pipeline(TVM_HOST))
+    result = relax.VirtualMachine(executable, tvm.cpu())["main"](cache)
+    assert_close([cache.numpy(), result.numpy()], [noise(4) + 1, -noise(4) - 1])
+
+
+def test_a_kernel_that_is_called_directly_leaves_nothing_for_the_next_run():
+    def build(builder, x):
+        builder.emit(relax.Call(builder.add_func(increment, "increment"), [y := builder.emit(R.zeros([4], "float32"))]))
+        return x + y
+
+    run, *_ = built(module_of(build, floats(4), pure=False))
+    for _ in range(2):
+        assert_close(run(noise(4))[0], noise(4) + 1)
+
+
+def test_an_assertion_before_a_users_kernel_holds():
+    def build(builder, x):
+        builder.emit(R.assert_op(R.min(x) > relax.const(0.0), format="not positive"))
+        return cubed(builder, x)
+
+    run, *_ = built(module_of(build, floats(2), pure=False))
+    assert_close(run(np.float32([1, 2]))[0], np.float32([1, 8]))
+    with pytest.raises(AssertionError, match="not positive"):
+        run(np.float32([1, -2]))
+
+
+def test_a_result_that_waits_for_a_check_keeps_its_memory():
+    def build(builder, x):
+        later = first = builder.emit(x + x)
+        builder.match_cast(R.nonzero(first), relax.TensorType([1, 3], "int64"))
+        for _ in range(3):
+            later = cubed(builder, later)
+        return later - first
+
+    run, *_ = built(module_of(build, floats(4)))
+    x = np.float32([0, 0.25, 0.5, -0.375])
+    assert_close(run(x)[0], (2 * x) ** 27 - 2 * x)
+    with pytest.raises(ValueError, match="its type declares"):
+        run(x + 1)
 
 
 def test_an_op_that_the_importer_refuses_stays_with_tvm():

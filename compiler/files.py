@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
 
 from opsetc.errors import Error, file_errors
 
@@ -108,14 +107,14 @@ def descriptors(*paths: Path) -> list[int]:
 
 
 @contextmanager
-def locked(file: IO[Any], waits: bool = True) -> Iterator[None]:
+def locked(descriptor: int, waits: bool = True) -> Iterator[None]:
     """Against other processes, until the block ends or a kill. Unless it `waits`, it may be refused."""
     if sys.platform == "win32":
         import msvcrt
 
         def set_lock(mode: int) -> None:
-            file.seek(2**31 - 2)  # locks here bar reading too, so this one lies beyond the data
-            msvcrt.locking(file.fileno(), mode, 1)
+            os.lseek(descriptor, 2**31 - 2, os.SEEK_SET)  # locks here bar reading too, so this one lies beyond the data
+            msvcrt.locking(descriptor, mode, 1)
 
         while True:
             with suppress(PermissionError):
@@ -128,10 +127,9 @@ def locked(file: IO[Any], waits: bool = True) -> Iterator[None]:
     else:
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-        release = partial(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        release = partial(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
     try:
         yield
     finally:
-        file.flush()
         release()

@@ -68,10 +68,11 @@ def append_records(path: StrPath, records: Iterable[Record]) -> None:
     """Add whole lines at the end, creating the file if need be."""
     entries = ({"version": FORMAT_VERSION, **asdict(record)} for record in records)
     lines = "".join(json.dumps({k: v for k, v in entry.items() if v is not None}) + "\n" for entry in entries)
-    with file_errors(path, "write"), open(path, "a+b") as file, locked(file):
+    with file_errors(path, "write"), open(path, "a+b") as file, locked(file.fileno()):
         file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
         is_mid_line = file.read(1) not in (b"", b"\n")
         file.write(b"\n" * (is_mid_line and bool(lines)) + lines.encode())
+        file.flush()
 
 
 def open_records(path: Path) -> list[Record]:

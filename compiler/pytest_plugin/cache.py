@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -109,5 +110,10 @@ def _store(module: Module, entry: Path) -> None:
 
 @contextmanager
 def _locked(shelf: Path, waits: bool = True) -> Iterator[None]:
-    with (shelf / ".lock").open("ab") as file, locked(file, waits):
-        yield
+    is_windows = sys.platform == "win32"  # which cannot open a folder
+    descriptor = os.open(shelf / ".lock", os.O_RDWR | os.O_CREAT) if is_windows else os.open(shelf, os.O_RDONLY)
+    try:
+        with locked(descriptor, waits):
+            yield
+    finally:
+        os.close(descriptor)

@@ -59,6 +59,7 @@ def _write(whole: Product) -> None:
     choice = choose(site, planned_for_many_rows(whole, layer_with_options(whole)), ALGORITHMS)
     site.prefetches_stores = not choice.plain_stores
     choice.write(product)
+    site.summary = replace(site.summary, flops=layer.flops)  # of the usual size, whatever the tile was planned for
 
 
 def layer_with_options(product: Product) -> Layer:

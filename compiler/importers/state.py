@@ -136,11 +136,9 @@ class _Variables:
                 self._sizes[_key(dim)] = dim
             elif _key(dim) in self._sizes:
                 continue
-            elif (
-                dims.is_static(following)
-                or self._follows(dim, following)
-                or (following in self._batches and not isinstance(_key(dim), str))
-            ):
+            elif leaders := [x for x in self._input_symbols if self._follows(dim, x.dim)]:
+                self._sizes[_key(dim)] = min(leaders, key=lambda x: x.serial).dim
+            elif dims.is_static(following) or (following in self._batches and not isinstance(_key(dim), str)):
                 self._sizes[_key(dim)] = following
             elif following != dim:
                 own[_key(dim)] = axis

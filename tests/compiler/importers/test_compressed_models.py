@@ -277,7 +277,7 @@ def test_tflite(tmp_path, kind, reader):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        ("blockSize", 0, "not blocks of 0"),
+        ("blockSize", 0, r"not made of blocks of \(1, 0\)"),
         ("blockSize", 64, "each need a constant scale"),
         ("scales", 99, "no tensor 99"),
         ("zeroPoints", 1, "a whole zero point"),

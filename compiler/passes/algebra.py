@@ -14,7 +14,7 @@ from opsetc.passes.rewriting import Context, Pass, Skip, climbing, scalar_of
 from opsetc.relay_ops.core.arithmetic import Add, Divide, Multiply, Subtract, like
 from opsetc.relay_ops.core.convolution import Conv
 from opsetc.relay_ops.core.matmul import BatchMatMul
-from opsetc.relay_ops.core.movement import ConstantPad, Expand, Take, broadcast_to, narrow, order_of, transpose
+from opsetc.relay_ops.core.movement import ConstantPad, Take, narrow, order_of, transpose
 from opsetc.relay_ops.core.reductions import Reduce
 from opsetc.relay_ops.core.shapes import static_ints
 from opsetc.relay_ops.core.windows import Window, pads_of, windows_of
@@ -238,11 +238,3 @@ def sum_before_widening(node: Node, context: Context) -> Value | Skip:
     headroom = 2.0 ** int(min(dims.bounds(count)[1], 1 << 24)).bit_length()
     total = layer.op(node.op(narrow_input * (1 / headroom), node.inputs[1]), *layer.inputs[1:]) * headroom
     return total if bias is None else total + bias * like(bias, count)
-
-
-@algebra.rule(Expand)
-def merge_broadcasts(node: Node, context: Context) -> Value | Skip:
-    x = node.inputs[0]
-    if not isinstance(x.op, Expand):
-        return Skip("its input is not a broadcast")
-    return broadcast_to(x.inputs[0], node.outputs[0].shape)

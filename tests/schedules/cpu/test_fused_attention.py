@@ -181,7 +181,8 @@ def test_exported_decoders_fuse(softmax, dtype, hidden):
     check_with_onnxruntime(proto, *(step(*sizes, dtype, hidden) for sizes in [(140, 0), (1, 140), (3, 20)]))
     names = [node.op.name for node in optimised(opsetc.read(proto)).nodes]
     assert "Attention" in names and not {"Softmax", "Multiply"} & set(names)
-    assert names.count("Expand") == 1  # of the mask, whose length has a name of its own
+    expanded = [node.outputs[0] for node in optimised(opsetc.read(proto)).nodes if node.op.name == "Expand"]
+    assert {x.shape[1] for x in expanded} == {1}  # only the mask, whose sizes may be 1, and no repeated heads
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ WATCHER = """<iframe src="index.html"></iframe><script type="module">
     let text;
     while (!(text = page()?.querySelector("#result")?.textContent) || text === before)
       await new Promise((resolve) => setTimeout(resolve, 20));
-    await fetch("/", { method: "POST", body: text });
+    await fetch("/", { method: "POST", body: `${text}; cores: ${navigator.hardwareConcurrency}` });
     return text;
   }
   const first = await report(), image = new OffscreenCanvas(224, 224), pen = image.getContext("2d");
@@ -255,4 +255,5 @@ def test_the_tutorial_in_a_browser_with_and_without_shared_memory(tmp_path):
                 os.killpg(browser.pid, signal.SIGKILL)
                 server.shutdown()
     assert [text.split()[0] for text in texts] == ["rising", "horizontal"] * 2
-    assert [text.endswith("threads: 1") for text in texts] == [os.cpu_count() == 1] * 2 + [True] * 2
+    has_one_core = texts[0].endswith("cores: 1")  # the browser inherits this thread's affinity
+    assert ["threads: 1;" in text for text in texts] == [has_one_core] * 2 + [True] * 2, texts

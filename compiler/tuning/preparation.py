@@ -22,7 +22,7 @@ from opsetc.relay_ops.core.state import Stateful, StateSizes
 from opsetc.runtime.signature import Feeds, in_order, sample_inputs
 from opsetc.schedules import Options, backend_for
 from opsetc.schedules.options import Precision
-from opsetc.targets.systems import WASM
+from opsetc.targets.systems import LINUX, WASM
 from opsetc.tuning.ledger import Ledger
 from opsetc.tuning.trials import Bench
 from opsetc.tuning.workloads import find_workloads
@@ -71,6 +71,8 @@ def tunable_options(target: str, precision: Precision, threads: int | None) -> O
     options = options_for(target, precision, threads)
     if options.cpu.system is WASM:
         raise Error(f"{target} cannot be tuned, since its code runs on whatever CPU opens the page")
+    if options.cpu.system is not LINUX:
+        raise Error(f"tuning needs Linux with glibc, not {options.cpu.system.title}; its records then serve any system")
     return options
 
 

@@ -1,14 +1,17 @@
 """Paired products, whose sums pass through terms far larger than the result."""
 
+import math
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import opsetc
 from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.core.movement import concat
 from opsetc.relay_ops.core.windows import Window
+from opsetc.schedules.cpu.paired import FEWEST_ROWS
 from opsetc.targets import resolve_target
 from support import HOST, assert_close, model_of, noise
 from support.layers import candidate_modules, windows
@@ -32,7 +35,17 @@ def default_module(weights, target="znver3"):
 @settings(max_examples=10)
 @given(windows(kernels=(1, 2, 3)), st.sampled_from([(16, 5, 1), (17, 70, 2), (26, 48, 1)]), st.booleans(), targets)
 def test_any_window(axes, sizes, is_dynamic, target):
-    check_algorithm("paired", axes, weights_for(axes, *sizes), is_dynamic, target=target)
+    weights = weights_for(axes, *sizes)
+    assume(is_dynamic or input_shape(axes, weights)[0] * math.prod(axis.count for axis in axes) >= FEWEST_ROWS)
+    check_algorithm("paired", axes, weights, is_dynamic, target=target)
+
+
+def test_layers_of_few_rows_stay_plain():
+    few, enough, weights = [Window(3, 1)], [Window(4, 1)], weights_for(ROWS, 16, 5)  # of two images each
+    check_algorithm("paired", enough, weights, target=TARGETS[0])
+    check_algorithm("direct", few, weights, target=TARGETS[0])
+    with pytest.raises(AssertionError, match="has no setting"):
+        check_algorithm("paired", few, weights, target=TARGETS[0])
 
 
 @pytest.mark.parametrize("target", TARGETS)

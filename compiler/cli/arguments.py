@@ -124,6 +124,22 @@ def load_example(texts: list[str] | None) -> Any:
     return read_arguments(texts)
 
 
+def read_model(
+    path: Path,
+    shapes: dict[str, Any] | None,
+    input_tensors: list[str] | None,
+    output_tensors: list[str] | None,
+    state: list[str] | None,
+    signature: str | None,
+    example: list[str] | None,
+) -> "opsetc.Model":
+    """`opsetc.read`, from the flags that commands share."""
+    pairs, arguments = parse_state(state), load_example(example)
+    return opsetc.read(
+        path, shapes, output_tensors, pairs, inputs=input_tensors, signature=signature, example=arguments
+    )
+
+
 def is_model(path: Path) -> bool:
     return path.suffix.lower() in IMPORTERS
 

@@ -20,9 +20,8 @@ from opsetc.cli.arguments import (
     Target,
     Threads,
     is_model,
-    load_example,
     parse_shapes,
-    parse_state,
+    read_model,
     refuse_to_overwrite,
     shape_option,
 )
@@ -58,15 +57,7 @@ def command(
         if output:
             refuse_to_overwrite(output, file, records, other, *(Path(x.rpartition("=")[2]) for x in input or ()))
     if is_model(file):
-        model = opsetc.read(
-            file,
-            shapes,
-            output_tensor,
-            parse_state(state),
-            inputs=input_tensor,
-            signature=signature,
-            example=load_example(example),
-        )
+        model = read_model(file, shapes, input_tensor, output_tensor, state, signature, example)
         module = opsetc.compile(model, target, None, precision.value, records, threads)
     elif input_tensor or output_tensor:
         raise typer.BadParameter("--inputs and --outputs are for a model; a library is compiled already")

@@ -25,9 +25,8 @@ from opsetc.cli.arguments import (
     System,
     Target,
     Threads,
-    load_example,
     parse_shapes,
-    parse_state,
+    read_model,
     refuse_to_overwrite,
     with_pixels,
 )
@@ -81,15 +80,7 @@ def command(
         raise opsetc.Error(f"{depfile}: the depfile needs a name of its own, such as {output.with_suffix('.d')}")
     with shown("compiling", progress):
         report("reading the model")
-        read = opsetc.read(
-            model,
-            shapes,
-            output_tensor or None,
-            parse_state(state),
-            inputs=input_tensor,
-            signature=signature,
-            example=load_example(example),
-        )
+        read = read_model(model, shapes, input_tensor, output_tensor, state, signature, example)
         read = with_pixels(read, pixels, mean, std, colours, layout)
         sources = {model, *read.data_files, *([records] if records else [])}
         module = opsetc.compile(read, target, None, precision.value, records, threads, name, system=chosen.name)

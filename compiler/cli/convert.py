@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-import opsetc
 from opsetc.cli.arguments import (
     Colours,
     Example,
@@ -20,9 +19,8 @@ from opsetc.cli.arguments import (
     StatePairs,
     Std,
     ir_files,
-    load_example,
     parse_shapes,
-    parse_state,
+    read_model,
     with_pixels,
 )
 
@@ -47,15 +45,7 @@ def command(
 ) -> None:
     """Write a model as OpenVINO IR: an .xml, and a .bin beside it."""
     output = output or destination or Path(f"{model.stem}.xml")
-    read = opsetc.read(
-        model,
-        parse_shapes(shape),
-        output_tensor,
-        parse_state(state),
-        inputs=input_tensor,
-        signature=signature,
-        example=load_example(example),
-    )
+    read = read_model(model, parse_shapes(shape), input_tensor, output_tensor, state, signature, example)
     read = with_pixels(read, pixels, mean, std, colours, layout)
     xml, weights_file = ir_files(output, read)
     read.save(output)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-import opsetc
 from opsetc.cli.arguments import (
     Example,
     InputTensors,
@@ -19,9 +18,8 @@ from opsetc.cli.arguments import (
     Target,
     Threads,
     is_model,
-    load_example,
     parse_shapes,
-    parse_state,
+    read_model,
 )
 
 
@@ -63,31 +61,12 @@ def command(
     sources = map(context.get_parameter_source, ("target", "precision", "records", "threads"))
     has_options = any(source and source.name == "COMMANDLINE" for source in sources)
     if not is_model(file):
-        if (
-            passes
-            or after
-            or tir
-            or asm
-            or why
-            or has_options
-            or input_tensor
-            or output_tensor
-            or state
-            or signature
-            or example
-        ):
+        has_reading_flags = input_tensor or output_tensor or state or signature or example
+        if passes or after or tir or asm or why or has_options or has_reading_flags:
             raise typer.BadParameter("a library can only list its kernels; for passes, code and targets give the model")
         inspection.show(inspection.describe_library(file, graph or kernels))
         return
-    model = opsetc.read(
-        file,
-        parse_shapes(shape),
-        output_tensor,
-        parse_state(state),
-        inputs=input_tensor,
-        signature=signature,
-        example=load_example(example),
-    )
+    model = read_model(file, parse_shapes(shape), input_tensor, output_tensor, state, signature, example)
     if kernels or graph or passes or not (after or tir or asm or why):
         inspection.show(inspection.describe_model(model, graph or passes))
     with_program = kernels or tir or asm or (has_options and not why)

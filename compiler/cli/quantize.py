@@ -17,9 +17,8 @@ from opsetc.cli.arguments import (
     Signature,
     StatePairs,
     ir_files,
-    load_example,
     parse_shapes,
-    parse_state,
+    read_model,
 )
 from opsetc.errors import file_errors, located
 
@@ -63,15 +62,7 @@ def command(
     output = output or Path(f"{model.stem}_{weights or 'int8'}.xml")
     if output.suffix.lower() != ".xml":
         raise opsetc.Error(f"{output}: a quantized model is written as OpenVINO IR, whose name must end in .xml")
-    read = opsetc.read(
-        model,
-        parse_shapes(shape),
-        output_tensor,
-        parse_state(state),
-        inputs=input_tensor,
-        signature=signature,
-        example=load_example(example),
-    )
+    read = read_model(model, parse_shapes(shape), input_tensor, output_tensor, state, signature, example)
     xml, weights_file = ir_files(output, read)
     samples = _samples(calibration, read) if calibration else None
     kept = [int(x) if x.isdecimal() else x for x in keep_float or ()]

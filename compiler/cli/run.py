@@ -16,8 +16,7 @@ from opsetc.cli.arguments import (
     StatePairs,
     Threads,
     is_model,
-    load_example,
-    parse_state,
+    read_model,
 )
 
 
@@ -38,17 +37,8 @@ def command(
     from opsetc.errors import located
 
     if is_model(file):
-        module = opsetc.compile(
-            opsetc.read(
-                file,
-                outputs=output_tensor,
-                state=parse_state(state),
-                inputs=input_tensor,
-                signature=signature,
-                example=load_example(example),
-            ),
-            threads=threads,
-        )
+        model = read_model(file, None, input_tensor, output_tensor, state, signature, example)
+        module = opsetc.compile(model, threads=threads)
     elif state or input_tensor or signature or example:
         raise typer.BadParameter("--state, --inputs, --signature and --example are for a model, not a library")
     else:

@@ -23,9 +23,8 @@ from opsetc.cli.arguments import (
     Std,
     Target,
     Threads,
-    load_example,
     parse_shapes,
-    parse_state,
+    read_model,
     shape_option,
     with_pixels,
 )
@@ -89,15 +88,7 @@ def command(
     else:
         assert model is not None
         usual = parse_shapes(typical, are_numbers=True)
-        graph = opsetc.read(
-            model,
-            parse_shapes(shape),
-            output_tensor,
-            parse_state(state),
-            inputs=input_tensor,
-            signature=signature,
-            example=load_example(example),
-        )
+        graph = read_model(model, parse_shapes(shape), input_tensor, output_tensor, state, signature, example)
         graph = with_pixels(graph, pixels, mean, std, colours, layout)
         feeds = arrays.read_inputs(input, graph.inputs) if input else None
         common: dict[str, Any] = {"target": target, "threads": threads, "precision": precision.value}

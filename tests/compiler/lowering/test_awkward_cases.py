@@ -6,10 +6,8 @@ import pytest
 import opsetc
 from opsetc.graph import constant
 from opsetc.graph.tracing import keep
-from opsetc.relay_ops.core.control_flow import branch, repeat
-from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.core.movement import Transpose, concat, item
-from opsetc.relay_ops.core.reductions import reduce
+from opsetc.relay_ops.core.control_flow import branch
+from opsetc.relay_ops.core.movement import Transpose, concat
 from opsetc.relay_ops.core.softmax import Softmax
 from opsetc.relay_ops.core.state import Assign, ReadValue
 from opsetc.relay_ops.opset.matrix.matmul import MatMul
@@ -19,6 +17,7 @@ from opsetc.relay_ops.opset.movement.slicing import Gather, Slice, Split, Variad
 from opsetc.relay_ops.opset.reductions import ReduceSum
 from opsetc.relay_ops.opset.shapes import Reshape, ShapeOf
 from support import assert_close, check, model_of, noise
+from support.loops import growing_loop
 
 X = noise(2, 3, 4)
 
@@ -75,16 +74,9 @@ def test_branches_may_differ_in_shape():
 
 
 def test_loop_carries_grows_and_collects():
-    def build(trips, x):
-        def step(i, total, grown):
-            total = total + item(x, 0, 0) * cast(i, "float32")
-            return [i < 2, total, concat([grown, total]), reduce("sum", grown, [0])]
-
-        return repeat(trips, [item(x, 0, 1), item(x, 0, 1)], step)
-
     totals = [X[1], X[1], X[1] + X[0], X[1] + 3 * X[0]]
     sums = np.stack([np.concatenate(totals[:n]).sum(0) for n in (1, 2, 3)])
-    module = check(build, np.int64(9), X, want=[totals[-1], np.concatenate(totals), sums])
+    module = check(growing_loop, np.int64(9), X, want=[totals[-1], np.concatenate(totals), sums])
     assert [x.shape for x in module.run([np.int64(0), X]).values()] == [(3, 4), (3, 4), (0, 4)]
 
 

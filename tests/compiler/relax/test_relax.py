@@ -17,10 +17,8 @@ from opsetc.relax import relax_call, relax_name
 from opsetc.relay_ops import Op, op, registry
 from opsetc.relay_ops.core.arithmetic import Divide, Maximum, NotEqual
 from opsetc.relay_ops.core.control_flow import branch, repeat
-from opsetc.relay_ops.core.conversion import cast
-from opsetc.relay_ops.core.movement import Concat, Transpose, concat, item
+from opsetc.relay_ops.core.movement import Concat, Transpose, concat
 from opsetc.relay_ops.core.random_bits import FreshSeeds
-from opsetc.relay_ops.core.reductions import reduce
 from opsetc.relay_ops.core.softmax import Softmax
 from opsetc.relay_ops.core.state import ReadValue
 from opsetc.relay_ops.opset.matrix.matmul import MatMul
@@ -30,6 +28,7 @@ from opsetc.relay_ops.opset.movement.slicing import Gather, Slice, Split
 from opsetc.relay_ops.opset.reductions import ReduceMax, ReduceSum
 from opsetc.relay_ops.opset.shapes import Reshape, ShapeOf
 from support import OPSET_CASES, arrays_of, assert_close, model_of, noise
+from support.loops import growing_loop
 from support.relax_vm import TVM_HOST, called_functions, called_ops, runner
 
 X = noise(2, 3, 4)
@@ -249,14 +248,7 @@ def test_branches():
 
 
 def test_loops():
-    def build(trips, x):
-        def step(i, total, grown):
-            total = total + item(x, 0, 0) * cast(i, "float32")
-            return [i < 2, total, concat([grown, total]), reduce("sum", grown, [0])]
-
-        return repeat(trips, [item(x, 0, 1), item(x, 0, 1)], step)
-
-    check_function(build, *([np.int64(trips), X] for trips in (9, 0, 1)))
+    check_function(growing_loop, *([np.int64(trips), X] for trips in (9, 0, 1)))
 
 
 def test_a_long_loop_does_not_exhaust_the_stack():

@@ -191,10 +191,11 @@ void stand_in_touch(const void *quad) {
   if (is_shared(quad)) blocks::fibers[threadIdx.x].touched.push_back((uintptr_t)quad / 16);
 }
 
-// From the PTX ISA, "cp.async", "cp.async.commit_group" and "cp.async.wait_group".
+// From the PTX ISA, "cp.async", "cp.async.commit_group" and "cp.async.wait_group". A copy that reads nothing may name any
+// address, which on the CPU can even be one in shared memory.
 void stand_in_copy(void *to, const void *from, int bytes, int read) {
   blocks::Fiber &fiber = blocks::fibers[threadIdx.x];
-  if (!is_shared(to) || is_shared(from) || ((uintptr_t)to | (uintptr_t)from) % bytes || read > bytes) __builtin_trap();
+  if (!is_shared(to) || (read && is_shared(from)) || ((uintptr_t)to | (uintptr_t)from) % bytes || read > bytes) __builtin_trap();
   if (stand_in_counts_conflicts && bytes == 16) stand_in_touch(to);
   memset(to, 0xFF, bytes);
   fiber.copies.push_back({to, from, bytes, read, fiber.copy_groups});

@@ -44,22 +44,39 @@ OPSETC_COPY(quad_once, cg, 16)
 #define opsetc_commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
 #define opsetc_wait_for_copies(but) asm volatile("cp.async.wait_group " #but ";" ::: "memory")
 
-/* The results of these, and the operands of `opsetc_mma_bfloat16`, each hold the bits of two bf16. */
-#define OPSETC_PAIR(name, rounding) \
+/* The results of these, and the operands of the products that follow, each hold the bits of two floats of 16. */
+#define OPSETC_PAIR(name, conversion) \
   OPSETC_INLINE float opsetc_##name(float first, float second) { \
     uint bits; \
-    asm("cvt." rounding ".bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second)); \
+    asm("cvt." conversion ".f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second)); \
     return __uint_as_float(bits); \
   }
-OPSETC_PAIR(bfloat16_pair, "rn")
-OPSETC_PAIR(finite_bfloat16_pair, "rn.satfinite")
+OPSETC_PAIR(float16_pair, "rn.f16x2")
+OPSETC_PAIR(bfloat16_pair, "rn.bf16x2")
+OPSETC_PAIR(finite_bfloat16_pair, "rn.satfinite.bf16x2")
 
-OPSETC_INLINE void opsetc_mma_bfloat16(float *sums, float a0, float a1, float a2, float a3, float b0, float b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-               : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(a2)), "r"(__float_as_uint(a3)),
-                 "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
-}
+#define OPSETC_MMA_FLOATS(name, type) \
+  OPSETC_INLINE void opsetc_mma_##name(float *sums, float a0, float a1, float a2, float a3, float b0, float b1) { \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+                 : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(a2)), "r"(__float_as_uint(a3)), \
+                   "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1))); \
+  }
+OPSETC_MMA_FLOATS(float16, f16)
+OPSETC_MMA_FLOATS(bfloat16, bf16)
+
+/* Lane 8m + r names the quad that is row r of matrix m. Lane 4g + t gets word t of row g of each matrix, or of the
+   transpose of its 8x8 halves. */
+#define OPSETC_LOAD_MATRICES(name, form) \
+  template <class T> OPSETC_INLINE void opsetc_load_##name(T *words, const void *row) { \
+    uint bits[4]; \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3]) \
+                 : "r"((uint)__cvta_generic_to_shared(row)) : "memory"); \
+    for (int i = 0; i < 4; i++) memcpy(words + i, bits + i, 4); \
+  }
+OPSETC_LOAD_MATRICES(matrices, "")
+OPSETC_LOAD_MATRICES(transposed_matrices, ".trans")
 
 #define OPSETC_MMA_BYTES(name, type) \
   OPSETC_INLINE void opsetc_mma_##name(int *sums, int a0, int a1, int a2, int a3, int b0, int b1) { \

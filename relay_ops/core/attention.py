@@ -39,6 +39,7 @@ class Attention(Op):
     zeroes_nan: bool = False  # weights that are NaN count as 0, as PyTorch has it for a query that sees no key
     bias_replaces: bool = False  # where the bias is not 0, it takes the place of the score
     adds_limits: bool = False  # `starts` and `ends` stand for a bias of -inf, which does not hide a NaN
+    rounds_to: str | None = None  # the 16-bit type to which a kernel may round the operands of the two products
 
     def named(self, extras: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.extras, extras))

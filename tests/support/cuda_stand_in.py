@@ -31,6 +31,7 @@ SOURCES = Path(__file__).with_name("c") / "cuda"
 COMPILER = ["g++", "-std=c++20", "-shared", "-fPIC", "-O1", "-w", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
 KERNEL_OPTIONS = ["-ffp-contract=off", "-fno-strict-aliasing", "-include", SOURCES / "language.h", "-Wl,-z,defs"]
 KERNEL_OPTIONS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+KERNEL_OPTIONS += ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-nodefaultlibs"]  # see language.h
 KERNEL_OPTIONS += ["-march=native"] * (platform.machine() == "x86_64")  # for an `fma` that is not a call
 
 
@@ -94,7 +95,7 @@ class StandIn:
         self.compiled.append((source, compiled))
         path = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not path.exists():
-            command = [*COMPILER, *KERNEL_OPTIONS, "-o", path, self.path, "-x", "c++", "-"]
+            command = [*COMPILER, *KERNEL_OPTIONS, "-o", path, self.path, "-x", "c++", "-", "-lm", "-lgcc", "-lc"]
             subprocess.run(command, input=_for_the_host(source), text=True, check=True)
         ptx = compiled.ptx + b"\n// on the host: " + bytes(path)
         return replace(compiled, ptx=ptx, cubin=compiled.cubin + ptx)

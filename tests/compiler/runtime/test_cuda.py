@@ -405,6 +405,9 @@ def test_the_same_source_gives_the_same_code(driver):
 
 # The stand-in itself
 
+CELLS = "__shared__ alignas(16) float cells[128];"
+COPY = "opsetc_copy_word(cells + threadIdx.x, x, 4); opsetc_commit_copies();"
+
 
 @pytest.mark.parametrize(
     ("body", "complaint"),
@@ -415,6 +418,11 @@ def test_the_same_source_gives_the_same_code(driver):
         ("if (threadIdx.x % 2) opsetc_barrier();\nelse opsetc_barrier();", "different barriers"),
         ("__shared__ alignas(16) float cells[128]; opsetc_copy_quad(cells, x + 1, 16);", "misaligned"),
         ("__shared__ float cells[32]; opsetc_copy_word(cells + threadIdx.x, x, 4);", "ended before its copies"),
+        (f"{CELLS} cells[threadIdx.x] = 1; x[threadIdx.x] = cells[threadIdx.x ^ 1];", "between two barriers"),
+        (f"{CELLS} x[threadIdx.x] = cells[0]; if (threadIdx.x == 7) cells[0] = 1;", "between two barriers"),
+        (f"{CELLS} {COPY} opsetc_barrier(); x[threadIdx.x] = cells[threadIdx.x];", "under way"),
+        (f"{CELLS} {COPY} opsetc_wait_for_copies(0); x[threadIdx.x] = cells[31 - threadIdx.x];", "between two barriers"),
+        (f"{CELLS} float words[4]; opsetc_load_matrices(words, cells + threadIdx.x);", "misaligned row"),
     ],
 )
 def test_the_stand_in_catches_a_faulty_kernel(driver, body, complaint):

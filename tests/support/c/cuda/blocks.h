@@ -1,13 +1,13 @@
 // Runs a kernel's blocks on the CPU, with a fiber for each thread. Only driver.cpp includes this file.
 //
-// A warp runs as far as it can before the next one starts, and the order is reversed for every other block, so a
-// missing barrier gives wrong results. Shared memory starts as NaNs. An asynchronous copy spoils its target at once,
-// and lands only when its thread waits for it, so a read on either side of it that races gives NaNs too.
+// A warp runs as far as it can before the next one starts, and the order is reversed for every other block. Shared
+// memory starts as NaNs, and races.h watches each access to it. An asynchronous copy lands only when its thread waits.
 #include <setjmp.h>
 #include <signal.h>
 #include <ucontext.h>
 
 #include "device.h"
+#include "races.h"
 
 Coordinate threadIdx, blockIdx, blockDim;
 bool stand_in_counts_conflicts;
@@ -32,6 +32,18 @@ static jmp_buf scheduler;
 static sigjmp_buf escape;
 static const HostKernel *kernel;
 static const unsigned long long *arguments;
+
+// Ends the launch, from a fiber or from between them.
+static const char *complaint;
+static void refuse(const char *why) {
+  if ((complaint = why)) siglongjmp(escape, 1);
+}
+
+static bool is_shared(const void *address) { return kernel->shared_start <= address && address < kernel->shared_end; }
+
+static void access(const void *address, size_t bytes, races::Access kind, int thread) {
+  refuse(races::note((const char *)address - kernel->shared_start, bytes, kind, thread));
+}
 
 static void yield() {
   if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
@@ -65,7 +77,10 @@ static void shuffle(Fiber *warp) {
     if (!warp[i].is_done) warp[i].lane->value = values[(i ^ warp[i].lane->distance) % WARP];
 }
 
-static float bf16(const unsigned *registers, int i) { return std::bit_cast<float>(registers[i / 2] >> 16 * (i % 2) << 16); }
+static float half(Meeting kind, const unsigned *registers, int i) {
+  uint16_t bits = registers[i / 2] >> 16 * (i % 2);
+  return kind == MMA_F16 ? std::bit_cast<_Float16>(bits) : std::bit_cast<float>((unsigned)bits << 16);
+}
 
 // From the PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type". It leaves the rounding open, so this
 // takes the worse one, toward zero.
@@ -74,13 +89,13 @@ static void multiply(Fiber *warp) {
   for (int lane = 0; lane < WARP; lane++) {
     int group = lane >> 2, place = lane % 4;
     for (int i = 0; i < 8; i++)
-      a[i < 2 || (4 <= i && i < 6) ? group : group + 8][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] = bf16(warp[lane].lane->a, i);
-    for (int i = 0; i < 4; i++) b[group][place * 2 + (i & 1) + (i < 2 ? 0 : 8)] = bf16(warp[lane].lane->b, i);
+      a[i < 2 || (4 <= i && i < 6) ? group : group + 8][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] = half(warp->meeting, warp[lane].lane->a, i);
+    for (int i = 0; i < 4; i++) b[group][place * 2 + (i & 1) + (i < 2 ? 0 : 8)] = half(warp->meeting, warp[lane].lane->b, i);
   }
   for (int lane = 0; lane < WARP; lane++)
     for (int i = 0; i < 4; i++) {
       int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
-      float *sums = (float *)warp[lane].lane->sums;
+      float *sums = (float *)warp[lane].lane->results;
       double sum = sums[i];
       for (int k = 0; k < 16; k++) sum += (double)a[row][k] * b[column][k];
       sums[i] = std::bit_cast<double>(std::bit_cast<uint64_t>(sum) >> 29 << 29);
@@ -101,7 +116,21 @@ static void multiply_bytes(Fiber *warp) {
   for (int lane = 0; lane < WARP; lane++)
     for (int i = 0; i < 4; i++) {
       int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
-      for (int k = 0; k < 32; k++) ((unsigned *)warp[lane].lane->sums)[i] += a[row][k] * b[column][k];
+      for (int k = 0; k < 32; k++) ((unsigned *)warp[lane].lane->results)[i] += a[row][k] * b[column][k];
+    }
+}
+
+// From "Warp-level matrix load instruction: ldmatrix", for .m8n8.x4.b16.
+static void load_matrices(Fiber *warp) {
+  for (int lane = 0; lane < WARP; lane++)
+    if (!is_shared(warp[lane].lane->row) || (uintptr_t)warp[lane].lane->row % 16) refuse("a misaligned row of a matrix, or one outside shared memory");
+  for (int lane = 0; lane < WARP; lane++)
+    for (int i = 0; i < 8; i++) {
+      int row = lane / 4, column = lane % 4 * 2 + i % 2;
+      if (warp->meeting == LOAD_TRANSPOSED_MATRICES) std::swap(row, column);
+      auto elements = (const uint16_t *)warp[i / 2 * 8 + row].lane->row;
+      access(elements + column / 2 * 2, 4, races::READ, warp - fibers + lane);
+      ((uint16_t *)warp[lane].lane->results)[i] = elements[column];
     }
 }
 
@@ -121,7 +150,12 @@ static const char *run_warp(unsigned first, bool backward) {
     }
     if (!leader) return nullptr;
     if (waiting + (leader->meeting == SHUFFLE ? ended : 0) != WARP) return "a part of a warp ran a whole warp's instruction";
-    (leader->meeting == SHUFFLE ? shuffle : leader->meeting == MMA_BF16 ? multiply : multiply_bytes)(warp);
+    switch (leader->meeting) {
+      case SHUFFLE: shuffle(warp); break;
+      case MMA_F16: case MMA_BF16: multiply(warp); break;
+      case MMA_S8: case MMA_U8: multiply_bytes(warp); break;
+      default: load_matrices(warp);
+    }
   }
 }
 
@@ -146,6 +180,7 @@ static const char *run_block() {
     fibers[i].copies.clear(), fibers[i].touched.clear();
   }
   for (unsigned warps = (blockDim.x + WARP - 1) / WARP;;) {
+    races::pass_barrier();
     for (unsigned n = 0; n < warps; n++)
       if (const char *fault = run_warp(WARP * (backward ? warps - 1 - n : n), backward)) return fault;
     int line = 0;
@@ -166,10 +201,12 @@ static const char *run(const HostKernel *chosen, const unsigned long long *value
   struct sigaction catching = {}, earlier[std::size(signals)];
   catching.sa_handler = [](int number) { siglongjmp(escape, number); };
   for (size_t i = 0; i < std::size(signals); i++) sigaction(signals[i], &catching, &earlier[i]);
-  kernel = chosen, arguments = values, blockDim.x = threads;
+  kernel = chosen, arguments = values, blockDim.x = threads, complaint = nullptr;
+  races::start(kernel->shared_end - kernel->shared_start);
   const char *volatile fault = nullptr;
   if (int number = sigsetjmp(escape, 1))
-    fault = number == SIGSEGV ? "an address outside every allocation"
+    fault = complaint ? complaint
+            : number == SIGSEGV ? "an address outside every allocation"
             : number == SIGFPE ? "a division by zero" : "a misaligned address, or an index outside a local or shared array";
   for (blockIdx.x = count; !fault && blockIdx.x--;) fault = run_block();
   for (size_t i = 0; i < std::size(signals); i++) sigaction(signals[i], &earlier[i], nullptr);
@@ -185,19 +222,22 @@ void stand_in_meet(Meeting meeting, int line, Lane *lane) {
   blocks::yield();
 }
 
-static bool is_shared(const void *address) { return blocks::kernel->shared_start <= address && address < blocks::kernel->shared_end; }
+void stand_in_access(const void *shared, size_t bytes, bool is_write) {
+  blocks::access(shared, bytes, is_write ? races::WRITE : races::READ, threadIdx.x);
+}
 
 void stand_in_touch(const void *quad) {
-  if (is_shared(quad)) blocks::fibers[threadIdx.x].touched.push_back((uintptr_t)quad / 16);
+  if (blocks::is_shared(quad)) blocks::fibers[threadIdx.x].touched.push_back((uintptr_t)quad / 16);
 }
 
 // From the PTX ISA, "cp.async", "cp.async.commit_group" and "cp.async.wait_group". A copy that reads nothing may name any
 // address, which on the CPU can even be one in shared memory.
 void stand_in_copy(void *to, const void *from, int bytes, int read) {
   blocks::Fiber &fiber = blocks::fibers[threadIdx.x];
-  if (!is_shared(to) || (read && is_shared(from)) || ((uintptr_t)to | (uintptr_t)from) % bytes || read > bytes) __builtin_trap();
+  if (!blocks::is_shared(to) || (read && blocks::is_shared(from))) blocks::refuse("a copy that is not from global to shared memory");
+  if (((uintptr_t)to | (uintptr_t)from) % bytes || read > bytes) blocks::refuse("a misaligned copy, or one that reads more than it writes");
   if (stand_in_counts_conflicts && bytes == 16) stand_in_touch(to);
-  memset(to, 0xFF, bytes);
+  blocks::access(to, bytes, races::START_COPY, threadIdx.x);
   fiber.copies.push_back({to, from, bytes, read, fiber.copy_groups});
 }
 
@@ -207,6 +247,7 @@ void stand_in_wait_for_copies(int but) {
   blocks::Fiber &fiber = blocks::fibers[threadIdx.x];
   for (; !fiber.copies.empty() && fiber.copies.front().group < fiber.copy_groups - but; fiber.copies.pop_front()) {
     blocks::Copy copy = fiber.copies.front();
+    blocks::access(copy.to, copy.bytes, races::END_COPY, threadIdx.x);
     memset(copy.to, 0, copy.bytes);
     if (copy.read) memcpy(copy.to, copy.from, copy.read);
   }

@@ -8,8 +8,8 @@ struct HostKernel {
 };
 
 // What a thread gives to an instruction that a whole warp runs, and gets from it.
-struct Lane { unsigned long long value; int distance; unsigned a[4], b[2]; void *sums; };
-enum Meeting { BARRIER, SHUFFLE, MMA_BF16, MMA_S8, MMA_U8 };
+struct Lane { unsigned long long value; int distance; unsigned a[4], b[2]; void *results; const void *row; };
+enum Meeting { BARRIER, SHUFFLE, MMA_F16, MMA_BF16, MMA_S8, MMA_U8, LOAD_MATRICES, LOAD_TRANSPOSED_MATRICES };
 
 extern "C" {
 extern Coordinate threadIdx, blockIdx, blockDim;
@@ -19,4 +19,5 @@ void stand_in_commit_copies();
 void stand_in_wait_for_copies(int but);
 extern bool stand_in_counts_conflicts;
 void stand_in_touch(const void *quad);
+void stand_in_access(const void *shared, unsigned long bytes, bool is_write);
 }

@@ -18,6 +18,16 @@ typedef unsigned long long uint64_t;
 extern "C" __attribute__((visibility("hidden"))) char __start_shared[], __stop_shared[];
 __shared__ __attribute__((used)) char never_empty;
 
+// With -fsanitize=thread, g++ calls these before each access. They take the place of that sanitiser's library.
+#define WATCH(name, bytes, is_write, ...) \
+  extern "C" __attribute__((visibility("hidden"), no_sanitize("thread"), used)) void __tsan_##name(void *at, ##__VA_ARGS__) { \
+    if (__start_shared <= at && at < __stop_shared) stand_in_access(at, bytes, is_write); \
+  }
+#define WATCH_SIZE(n) WATCH(read##n, n, false) WATCH(write##n, n, true)
+WATCH_SIZE(1) WATCH_SIZE(2) WATCH_SIZE(4) WATCH_SIZE(8) WATCH_SIZE(16)
+WATCH(read_range, bytes, false, long bytes) WATCH(write_range, bytes, true, long bytes)
+extern "C" __attribute__((visibility("hidden"), no_sanitize("thread"), used)) void __tsan_init() {}
+
 #define OVERLOADS(name) \
   template <class... T> static inline float name(float x, T... rest) { return __builtin_##name##f(x, rest...); } \
   template <class... T> static inline double name(double x, T... rest) { return __builtin_##name(x, rest...); }
@@ -34,6 +44,10 @@ static inline double __longlong_as_double(int64_t x) { return __builtin_bit_cast
 static inline float opsetc_from_float16(ushort bits) { return __builtin_bit_cast(_Float16, bits); }
 static inline ushort opsetc_float32_to_float16(float x) { return __builtin_bit_cast(ushort, (_Float16)x); }
 static inline ushort opsetc_float64_to_float16(double x) { return __builtin_bit_cast(ushort, (_Float16)x); }
+
+static inline float opsetc_float16_pair(float first, float second) {
+  return __uint_as_float(opsetc_float32_to_float16(first) | (uint)opsetc_float32_to_float16(second) << 16);
+}
 
 static inline float opsetc_bfloat16_pair(float first, float second) {
   auto rounded = [](float x) { return x != x ? 0x7FFF : (__float_as_uint(x) + 0x7FFF + (__float_as_uint(x) >> 16 & 1)) >> 16; };
@@ -63,6 +77,9 @@ static inline int __dp4a(int a, int b, int sum) {
 
 #define __syncthreads() stand_in_meet(BARRIER, __LINE__, nullptr)
 #define __shfl_xor_sync(mask, x, distance) shuffle<mask>(__LINE__, x, distance)
+#define opsetc_load_matrices(...) load_in_warp(LOAD_MATRICES, __LINE__, __VA_ARGS__)
+#define opsetc_load_transposed_matrices(...) load_in_warp(LOAD_TRANSPOSED_MATRICES, __LINE__, __VA_ARGS__)
+#define opsetc_mma_float16(...) multiply_in_warp(MMA_F16, __LINE__, __VA_ARGS__)
 #define opsetc_mma_bfloat16(...) multiply_in_warp(MMA_BF16, __LINE__, __VA_ARGS__)
 #define opsetc_mma_int8(...) multiply_in_warp(MMA_S8, __LINE__, __VA_ARGS__)
 #define opsetc_mma_uint8(...) multiply_in_warp(MMA_U8, __LINE__, __VA_ARGS__)
@@ -80,5 +97,11 @@ template <class T>
 __attribute__((noinline)) static void multiply_in_warp(Meeting kind, int line, T *sums, T a0, T a1, T a2, T a3, T b0, T b1) {
   auto bits = [](T x) { return __builtin_bit_cast(uint, x); };
   Lane lane = {0, 0, {bits(a0), bits(a1), bits(a2), bits(a3)}, {bits(b0), bits(b1)}, sums};
+  stand_in_meet(kind, line, &lane);
+}
+
+__attribute__((noinline)) static void load_in_warp(Meeting kind, int line, void *words, const void *row) {
+  Lane lane = {.results = words, .row = row};
+  if (stand_in_counts_conflicts) stand_in_touch(row);
   stand_in_meet(kind, line, &lane);
 }

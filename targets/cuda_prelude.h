@@ -29,7 +29,11 @@ OPSETC_INLINE ushort opsetc_float64_to_float16(double x) {
 }
 
 /* NVRTC would split a float4 and join it again, in a way that changes from one compilation to the next. */
-OPSETC_INLINE void opsetc_move_quad(void *to, const void *from) { *(__int128 *)to = *(const __int128 *)from; }
+template <class T> OPSETC_INLINE void opsetc_move_quad(T *to, const T *from) {
+  if constexpr (sizeof(T) == 4) *(__int128 *)to = *(const __int128 *)from;
+  else if constexpr (sizeof(T) == 2) *(uint64_t *)to = *(const uint64_t *)from;
+  else *(uint *)to = *(const uint *)from;
+}
 
 #if __CUDA_ARCH__ >= 800
 /* To shared memory. What lies beyond `size` bytes is not read, and becomes 0. */

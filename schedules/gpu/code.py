@@ -101,10 +101,11 @@ class GpuCode(Code):
         self._scratch_sizes[tensor.storage] = tensor.size
         return tensor.view(shape, None, self._position(self._block_size).astype("int64") * tensor.size)
 
-    def words(self, bytes: Tensor) -> Tensor:
-        """An operand of 8-bit elements, four to an i32. Its last axis must be packed, and a multiple of four."""
-        whole = self._tensor(Storage("operand", "int32", value=bytes.value), [bytes.size // QUAD])
-        return whole.view([*bytes.shape[:-1], bytes.shape[-1] // QUAD])
+    def words(self, narrow: Tensor, dtype: str = "int32") -> Tensor:
+        """The bits of an operand of 8 or 16, in elements of 32. Its last axis must be packed, and fill whole words."""
+        count = 4 // item_size(narrow.dtype)
+        whole = self._tensor(Storage("operand", dtype, value=narrow.value), [narrow.size // count])
+        return whole.view([*narrow.shape[:-1], narrow.shape[-1] // count])
 
     def read(self, tensor: Tensor, offset: Int, count: int) -> list[Expr]:
         """One element, or a quad from an `offset` that is a multiple of four."""
@@ -123,7 +124,7 @@ class GpuCode(Code):
         return cells
 
     def move(self, target: Tensor, to: Int, source: Tensor, start: Int, count: int) -> None:
-        if count == QUAD and item_size(source.dtype) == 4:
+        if count == QUAD and item_size(source.dtype) <= 4:
             self.perform(
                 "opsetc_move_quad", *(tirx.address_of(x.element(i)) for x, i in ((target, to), (source, start)))
             )

@@ -59,9 +59,11 @@ static inline float opsetc_finite_bfloat16_pair(float first, float second) {
   return opsetc_bfloat16_pair(saturated(first), saturated(second));
 }
 
-static inline void opsetc_move_quad(void *to, const void *from) {
-  if (stand_in_counts_conflicts) stand_in_touch(to), stand_in_touch(from);
-  *(__int128 *)to = *(const __int128 *)from;
+template <class T> static inline void opsetc_move_quad(T *to, const T *from) {
+  if (sizeof(T) == 4 && stand_in_counts_conflicts) stand_in_touch(to), stand_in_touch(from);
+  if (sizeof(T) == 4) *(__int128 *)to = *(const __int128 *)from;
+  else if (sizeof(T) == 2) *(uint64_t *)to = *(const uint64_t *)from;
+  else *(uint *)to = *(const uint *)from;
 }
 
 #define opsetc_copy_word(to, from, size) stand_in_copy(to, from, 4, size)

@@ -55,7 +55,9 @@ class GpuBackend(Backend):
                 with contextlib.suppress(OverflowError):
                     return self._write(group, is_narrow=True)
                 return self._write(group, is_narrow=False)
-        template = self._host.template_for(group.anchor)
+        # What was fused for one pattern need not suit the template that the host would prefer.
+        alike = (x for x in self._host.templates if x.pattern is group.template.pattern and len(group.nodes) > 1)
+        template = next(alike, None) or self._host.template_for(group.anchor)
         assert template, f"the host cannot stand in for {group.anchor}"
         site = self._host.write(replace(group, template=template))
         # The GPU's tuner and cost model have nothing to say about this kernel.

@@ -140,6 +140,19 @@ def test_sequential_ops_visit_the_host(gpu):
         assert_close(*module.run([array]).values(), np.array(np.nonzero(array > 0)))
 
 
+@pytest.mark.parametrize("kind", ["pool", "filter"])
+def test_the_host_takes_all_that_was_fused_for_the_gpu(gpu, kind):
+    """For these few channels the CPU has templates of its own, which fuse less. OpenCL leaves f64 to the host."""
+    x = ops.parameter([1, 2, 20, 20], "f32")
+    if kind == "pool":
+        y = ops.avg_pool(x, [1, 1], [0, 0], [0, 0], [3, 3], True)
+    else:
+        y = ops.convolution(ops.concat([x, ops.relu(x)], 1), noise(2, 4, 3, 3), [1, 1], [0, 0], [0, 0], [1, 1])
+    model = opsetc.Model([ops.convert(ops.convert(y, "f64") * ops.constant(np.float64(1 / 3)), "f32")], [x])
+    arrays = [noise(1, 2, 20, 20)]
+    assert_close(opsetc.compile(model, gpu).run(arrays), opsetc.interpret(model, arrays))
+
+
 def test_a_check_that_fails_on_the_gpu_names_its_node_and_spares_the_next_run(gpu):
     x, indices = ops.parameter([4], "f32"), ops.parameter([2], "i64")
     module = opsetc.compile(opsetc.Model([ops.gather_elements(x, indices, 0, name="pick")], [x, indices]), gpu)

@@ -24,6 +24,11 @@ class Backend(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether widening an f16 takes one instruction, as on every GPU."""
+        return True
+
     def template_for(self, node: Node) -> Template | None:
         """None for a composite op that must be expanded, and for a node that the driver handles itself."""
         return next((x for x in (*reversed(user_templates), *self.templates) if x.pattern.matches(node)), None)

@@ -14,6 +14,7 @@ from opsetc.relay_ops.core.attention import Attention
 from opsetc.relay_ops.core.kv_cache import WriteCache
 from opsetc.relay_ops.core.movement import Concat, Expand, Take, order_of
 from opsetc.relay_ops.core.normalization import Standardize
+from opsetc.relay_ops.core.rounded_matmul import RoundBlocks
 from opsetc.relay_ops.core.sampling import SampleGrid
 from opsetc.relay_ops.core.softmax import LogSoftmax, Softmax
 from opsetc.relay_ops.core.sorting import ArgExtreme, Best
@@ -242,4 +243,5 @@ TREES = Pattern(("program",), lambda node: isinstance(node.op, WalkTrees))
 BEST_ACROSS_LANES = Pattern(("arg_extreme", "program"), _is_search_across_lanes)
 TOP_K_OF_ROWS = Pattern(("program",), _is_top_k_of_rows)
 GRID_SAMPLE = Pattern(("grid_sample",), _is_small_grid_sample)
+ROUND_BLOCKS = Pattern(("program",), lambda node: isinstance(node.op, RoundBlocks))
 PROGRAM = Pattern(("program",))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from opsetc.graph.quantized import QuantizedTensor
 
 FEWEST_WEIGHTS = 4096  # for fewer, the code that unpacks them takes more room than it saves
 SMALLEST_BLOCK = 8  # with a scale for fewer codes, little is saved
+LARGEST_FLOAT = float(np.finfo("float32").max)
 
 _float_types: WeakKeyDictionary[Value, str] = WeakKeyDictionary()
 
@@ -41,6 +41,14 @@ class Codes:
     zero_point_type: str
     levels: tuple[float, ...] | None = None
 
+    @property
+    def largest_step(self) -> float | None:
+        """The most that a scale is multiplied by, in magnitude, if the format bounds it."""
+        if self.zero_point is None and self.zero_point_type != "uint8":
+            return None
+        zero_points = (0, 255) if self.zero_point is None else (self.zero_point,)
+        return max(abs(x - zero) for x in self.levels or (0, 2**self.bits - 1) for zero in zero_points)
+
 
 WeightFormat = Floats | Codes
 UNPACKED = Floats("float32")  # for weights that several kernels share
@@ -65,10 +73,11 @@ def _codes_format(tensor: QuantizedTensor, channel_axis: int) -> Codes | None:
         return None
     zero_points = unsigned_zero_points(tensor)
     lowest, highest = float(zero_points.min()), float(zero_points.max())
-    if not math.isfinite(lowest + highest):
+    levels = None if tensor.levels is None else tuple(tensor.levels.tolist())
+    farthest = float(np.abs([lowest, highest]).max() + np.abs(levels or 2**tensor.bits).max())
+    if not farthest * float(np.abs(tensor.scales).max()) < LARGEST_FLOAT:  # kernels count on finite weights
         return None
     are_bytes = lowest >= 0 and highest < 256 and bool(np.all(zero_points == np.rint(zero_points)))
-    levels = None if tensor.levels is None else tuple(tensor.levels.tolist())
     scale_type, zero_point = narrowest_float_type(tensor.scales), lowest if lowest == highest else None
     return Codes(tensor.bits, block, scale_type, zero_point, "uint8" if are_bytes else "float32", levels)
 

@@ -47,6 +47,7 @@ OPSETC_INLINE int opsetc_rounded_product(long x, long factor) {
 #define opsetc_barrier() barrier(CLK_LOCAL_MEM_FENCE)
 #define opsetc_block_size() ((int)get_local_size(0))
 #define opsetc_move_quad(to, from) vstore4(vload4(0, from), 0, to)
+#define opsetc_with_second_byte(word, n, x) as_float(as_uint((float)(x)) | ((uint)(word) >> 8 * (n) & 0xFF) << 8)
 #define opsetc_bits_of_float32(x) as_uint((float)(x))
 #define opsetc_float32_of_bits(x) as_float((uint)(x))
 #define opsetc_bits_of_float64(x) as_ulong((double)(x))

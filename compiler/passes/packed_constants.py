@@ -147,7 +147,7 @@ def _half_type(x: Value) -> str | None:
 
 def _cheap_half_type(x: Value, context: Context) -> str | None:
     dtype = _half_type(x)
-    return dtype if dtype != "float16" or context.backend.options.cpu.intrinsics.converts_float16 else None
+    return dtype if dtype != "float16" or context.backend.converts_float16 else None
 
 
 def move_before_widening(node: Node, context: Context) -> Value | Skip:

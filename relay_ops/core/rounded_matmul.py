@@ -8,9 +8,13 @@ from opsetc.dtypes import Array
 from opsetc.graph import TensorType, Value, dims
 from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.declaration import INTERNAL, Op, op, require_type
-from opsetc.relay_ops.kernel import Code, Tensor, lift, maths, maximum, minimum, select
+from opsetc.relay_ops.kernel import Code, Expr, Tensor, let, lift, maths, maximum, minimum, select
 
 LARGEST_STEP = 127
+
+
+def rounded_to_steps(x: Expr, largest: Expr) -> Expr:
+    return let(largest / LARGEST_STEP, lambda step: maths.round_half_even(x / select(step == 0, 1.0, step)) * step)
 
 
 @op(INTERNAL)
@@ -32,9 +36,8 @@ class RoundBlocks(Op):
             end, largest = code.let(minimum(first + self.block, lift(length))), code.variable(0.0)
             for i in code.loop(first, end):
                 largest.set(maximum(largest, maths.absolute(source[row, i])))
-            step = code.let(largest / LARGEST_STEP)
             for i in code.loop(first, end):
-                target[row, i] = maths.round_half_even(source[row, i] / select(step == 0, 1.0, step)) * step
+                target[row, i] = rounded_to_steps(source[row, i], largest)
 
     def reference(self, x: Array) -> Array:
         if not x.size:

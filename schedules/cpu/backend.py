@@ -76,6 +76,10 @@ class CpuBackend(Backend):
         super().__init__(options)
         self.inner_width = self.store_width = options.cpu.lanes
 
+    @property
+    def converts_float16(self) -> bool:
+        return self.options.cpu.intrinsics.converts_float16
+
     def template_for(self, node: Node) -> Template | None:
         template = super().template_for(node)
         is_rounded = template and template.pattern is patterns.ROUNDED_MATMUL

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeAlias
 
 from opsetc.graph import Dim, dims
-from opsetc.relay_ops.core.windows import Window
 from opsetc.relay_ops.kernel import Tensor
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.cpu.direct_kernel import DirectKernel
@@ -15,12 +13,12 @@ from opsetc.schedules.cpu.loops import piece_length
 from opsetc.schedules.cpu.operands import packed_weights
 from opsetc.schedules.cpu.register_tile import CACHE_LINE, RegisterTile, micro_kernel_for, panels
 from opsetc.schedules.cpu.thin_matmul import rows_left_in_place
+from opsetc.schedules.few_rows import may_have_few_rows, with_rows, with_usual_batch
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.long_products import PIECE
 
 MOST_ROWS = 3  # from here on it pays to take a whole register tile through a panel in cache
 VECTORS = 4  # enough sums to hide the latency of a multiply-add
-USUAL_BATCH = 64  # when it is not a few
 
 AddTerms: TypeAlias = Callable[[RegisterTile, Tensor, Int, Int, Int], None]  # (tile, row, panel, first channel, count)
 
@@ -28,7 +26,7 @@ AddTerms: TypeAlias = Callable[[RegisterTile, Tensor, Int, Int, Int], None]  # (
 def without_few_rows(product: Product) -> Product | None:
     """Write the kernels for few rows or columns, if there can be so few. Gives the product of the other rows."""
     if not product.layer.weight_format:
-        return _with_rows(product, rows_left_in_place(product))
+        return with_rows(product, rows_left_in_place(product))
     if not _may_have_few_rows(product):
         return product
     code, lanes, weights = product.site.code, product.site.cpu.lanes, packed_weights(product)
@@ -44,25 +42,11 @@ def without_few_rows(product: Product) -> Product | None:
                     weights.prefetch(0, column // lanes, channel, VECTORS)
 
     rows = _multiply(product, VECTORS * lanes, add_terms)
-    return None if dims.certain(product.rows <= MOST_ROWS) else _with_rows(product, rows)
-
-
-def _with_rows(product: Product, rows: Dim) -> Product | None:
-    def sources(group: Int) -> list[Tensor]:
-        return [x.view([1, rows, x.shape[-1]], x.strides) for x in product.sources(group)]
-
-    if rows == product.rows:
-        return product
-    # Without groups, a right operand that is an input is not packed either.
-    groups = dims.select(rows > 0, product.groups, 0) if product.matrices else product.groups
-    return None if rows == 0 else replace(product, groups=groups, axes=[Window(rows, 1)], sources=sources)
+    return None if dims.certain(product.rows <= MOST_ROWS) else with_rows(product, rows)
 
 
 def planned_for_many_rows(product: Product, layer: Layer) -> Layer:
-    """A batch is usually 1, but few rows have a kernel of their own. The other one serves only larger batches."""
-    if not (_may_have_few_panel_rows(product) and layer.rows <= MOST_ROWS):
-        return layer
-    return replace(layer, axes=(Window(USUAL_BATCH, 1),))
+    return with_usual_batch(layer) if _may_have_few_panel_rows(product) and layer.rows <= MOST_ROWS else layer
 
 
 def rows_left_on_panels(kernel: DirectKernel) -> Dim:
@@ -84,9 +68,7 @@ def _may_have_few_panel_rows(product: Product) -> bool:
 
 
 def _may_have_few_rows(product: Product) -> bool:
-    (axis, *others), sources = product.axes, product.sources(0)
-    is_matrix = not others and axis == Window(axis.size, 1) and product.layer.groups == len(sources) == 1
-    return is_matrix and sources[0].shape[0] == 1 and not dims.certain(axis.size > MOST_ROWS)
+    return product.layer.groups == 1 and may_have_few_rows(product, MOST_ROWS)
 
 
 def _multiply(product: Product, width: int, add_terms: AddTerms) -> Dim:

@@ -1,26 +1,25 @@
 """Weights that stay as small as the model had them, and become f32 only in registers.
 
-They lie in strips of one vector of outputs, whatever the register tile, so all that read one constant share its bytes.
-Along a strip, each output has a 32-bit word for a few successive channels. Four of those share a position in the
-word's four bytes, so that a shift and a mask give the operand of a dot product of bytes.
+A strip is one vector of outputs. A shift and a mask give the operand of a dot product of bytes.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
-from opsetc.dtypes import Array, numpy_type
+from opsetc.dtypes import Array
 from opsetc.graph import Value
-from opsetc.graph.quantized import QuantizedTensor
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, lift, unravel
 from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.schedules import weight_strips
 from opsetc.schedules.cpu.lookup import table_in_registers
 from opsetc.schedules.cpu.loops import vectors
-from opsetc.schedules.cpu.register_tile import in_panels
-from opsetc.schedules.weight_formats import Codes, WeightFormat, unsigned_codes, unsigned_zero_points
+from opsetc.schedules.weight_formats import Codes, WeightFormat
+from opsetc.schedules.weight_strips import ByTaps, shift_in_word
 from opsetc.targets import Cpu
 
 
@@ -32,36 +31,32 @@ class PackedWeights:
         weights: Value,
         format: WeightFormat,
         channel_axis: int,
-        by_taps: Callable[[Array], Array],
+        by_taps: ByTaps,
         lanes: int | None = None,
     ) -> None:
-        """`by_taps` makes [groups, taps, channels, columns] of an array like `weights`, with any number of channels."""
         self.code, self.cpu, self.format, self.lanes = code, cpu, format, lanes or cpu.lanes
-        groups, taps, self.channels, columns = by_taps(np.broadcast_to(np.uint8(0), [*map(int, weights.shape)])).shape
+        groups, taps, self.channels, columns = weight_strips.shape_by_taps(weights, by_taps)
         self.per_word = 32 // format.bits if isinstance(format, Codes) else 1
 
         def in_strips(dtype: str, block: int, matrix: Callable[[Value], Array]) -> Tensor:
             """[groups, strips, taps, blocks of channels, lanes]."""
             shape = [groups, -(-columns // self.lanes), taps, -(-self.channels // block), self.lanes]
-            stored = "uint16" if dtype in ("float16", "bfloat16") else dtype
-
-            def pack(value: Value) -> Array:
-                array = matrix(value).astype(numpy_type(dtype), copy=False).view(stored)
-                return in_panels(array, self.lanes).swapaxes(0, 1)
-
-            return code.packed_value(shape, stored, pack, weights)
+            stored = weight_strips.stored_type(dtype)
+            return code.packed_value(
+                shape, stored, lambda value: weight_strips.in_strips(matrix(value), dtype, self.lanes), weights
+            )
 
         if not isinstance(format, Codes):
             self.words = in_strips(format.dtype, 1, lambda value: by_taps(value.array()))
             return
 
-        def per_block(part: Callable[[QuantizedTensor], Array]) -> Callable[[Value], Array]:
-            return lambda value: by_taps(_for_each_output(_quantized(value), part(_quantized(value)), channel_axis))
-
-        self.words = in_strips("int32", self.per_word, lambda x: _words(by_taps(unsigned_codes(_quantized(x))), format))
-        self.scales = in_strips(format.scale_type, format.block, per_block(lambda tensor: tensor.scales))
+        self.words = in_strips("int32", self.per_word, partial(weight_strips.code_words, by_taps))
+        self.scales = in_strips(
+            format.scale_type, format.block, partial(weight_strips.block_scales, channel_axis, by_taps)
+        )
         if format.zero_point is None:
-            self.zero_points = in_strips(format.zero_point_type, format.block, per_block(unsigned_zero_points))
+            zero_points = partial(weight_strips.block_zero_points, channel_axis, by_taps)
+            self.zero_points = in_strips(format.zero_point_type, format.block, zero_points)
         if format.levels:
             self._levels = code.table(np.resize(np.array(format.levels, "float32"), 32).view("uint8"))
 
@@ -72,7 +67,7 @@ class PackedWeights:
             return widened_floats(self.cpu, self.words.vector([*place, channel, 0], self.lanes), format.dtype)
         within = lift(channel % self.per_word).astype("int32")
         word = self.words.vector([*place, channel // self.per_word, 0], self.lanes)
-        codes = word >> (within % 4 * 8 + within // 4 * format.bits) & (2**format.bits - 1)
+        codes = word >> shift_in_word(within, format.bits) & (2**format.bits - 1)
         steps = self._level(codes) if format.levels else codes.astype("float32")
         if format.zero_point != 0:
             steps -= self.zero_point(*place, channel).astype("float32")
@@ -101,7 +96,7 @@ class PackedWeights:
         if not isinstance(format, Codes):
             return widened_floats(self.cpu, spread(self.words, 1), format.dtype).shuffle(range(count))
         within = np.arange(max(self.per_word, lanes), dtype="int32") % self.per_word
-        shifts = self.code.table(within % 4 * 8 + within // 4 * format.bits).vector(channel % len(within), lanes)
+        shifts = self.code.table(shift_in_word(within, format.bits)).vector(channel % len(within), lanes)
         codes = spread(self.words, self.per_word) >> shifts & (2**format.bits - 1)
         steps = self._level(codes) if format.levels else codes.astype("float32")
         steps -= (
@@ -158,28 +153,3 @@ def widened_floats(cpu: Cpu, stored: Expr, dtype: str) -> Expr:
         return stored.bitcast("float16").astype("float32")
     # The sign stays on top, and a product puts the exponent right, even that of a subnormal.
     return ((stored.bitcast("int16").astype("int32") << 13) & ~0x70000000).bitcast("float32") * 2.0**112
-
-
-def _quantized(value: Value) -> QuantizedTensor:
-    assert value.quantized
-    return value.quantized
-
-
-def _for_each_output(tensor: QuantizedTensor, per_block: Array, channel_axis: int) -> Array:
-    """With the blocks of all other axes written out."""
-    for axis, (size, block) in enumerate(zip(tensor.shape, tensor.block)):
-        if axis != channel_axis % len(tensor.shape) and block > 1:
-            per_block = per_block.take(np.arange(size) // block, axis)
-    return per_block
-
-
-def _words(codes: Array, format: Codes) -> Array:
-    """[..., channels, columns] as [..., words, columns]."""
-    per_word, rows = 32 // format.bits, codes.swapaxes(-1, -2)
-    if spare := -rows.shape[-1] % per_word:
-        rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, spare)])
-    quads = np.ascontiguousarray(rows).view("<u4").reshape(*rows.shape[:-1], -1, per_word // 4)
-    words = quads[..., 0].copy()
-    for i in range(1, per_word // 4):
-        words |= quads[..., i] << (i * format.bits)
-    return words.view("int32").swapaxes(-1, -2)

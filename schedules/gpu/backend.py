@@ -9,7 +9,7 @@ from opsetc.graph import Value
 from opsetc.graph.nodes import ancestors
 from opsetc.schedules import patterns
 from opsetc.schedules.backend import Backend
-from opsetc.schedules.gpu import attention, injective, products, reduction, sliding
+from opsetc.schedules.gpu import attention, embedding, injective, products, reduction, round_blocks, sliding
 from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.dialect import HostOnly
 from opsetc.schedules.gpu.site import GpuSite, gpu_of
@@ -29,6 +29,7 @@ class GpuBackend(Backend):
         Template(patterns.CONVOLUTION, products.convolution),
         Template(patterns.MATMUL, products.matmul),
         Template(patterns.ATTENTION, attention.attention),
+        Template(patterns.EMBEDDING, embedding.embedding),
         Template(patterns.SOFTMAX, reduction.softmax),
         Template(patterns.STANDARDIZE, reduction.standardize),
         Template(patterns.REDUCTION, reduction.reduction),
@@ -39,9 +40,11 @@ class GpuBackend(Backend):
         Template(patterns.APPEND, injective.append),
         Template(patterns.PAD, injective.injective),
         Template(patterns.INJECTIVE, injective.injective),
+        Template(patterns.ROUND_BLOCKS, round_blocks.round_blocks),
         Template(patterns.PROGRAM, injective.program),
     )
     algorithms = (*products.ALGORITHMS, sliding.Sliding)
+    packs_weights = True
     inner_width = 16  # the narrowest tile of a GEMM
 
     def __init__(self, options: Options, host: Backend) -> None:

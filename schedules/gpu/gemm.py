@@ -18,7 +18,7 @@ from opsetc.relay_ops.kernel.summation import two_sum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.costs import Work, resident_blocks, streaming
-from opsetc.schedules.gpu.staging import Side, Stager
+from opsetc.schedules.gpu.staging import Side, Source
 from opsetc.schedules.gpu.tiles import MMA_DEPTH, RegisterTile, TensorTile
 from opsetc.schedules.long_products import LONGEST_PLAIN_DEPTH, PIECE, may_be_long
 from opsetc.targets import Gpu
@@ -38,7 +38,7 @@ class Gemm:
     columns: Dim
     depth: Dim
     left: Side
-    right: Side
+    right: Source
     store: Store
     run: int  # how many results `store` takes at once
     dtype: str = "float32"
@@ -192,7 +192,7 @@ class Block:
         slices = dims.ceildiv(gemm.depth, tiling.depth * splits)
         first = code.index(split * slices)
         left, right = stagers = [
-            Stager(code, side, group, corner, buffers, tiling.threads)
+            side.stager(code, group, corner, buffers, tiling.threads)
             for side, corner, buffers in zip((gemm.left, gemm.right), (self.top, self.left), self.buffers)
         ]
         kind = TensorTile if tiling.on_tensor_cores else RegisterTile

@@ -9,16 +9,21 @@ from typing import ClassVar, Self
 import numpy as np
 
 from opsetc.dtypes import Array
+from opsetc.graph import dims
+from opsetc.relay_ops.core.windows import Window
 from opsetc.relay_ops.kernel import Expr, Tensor
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.choices import choose
+from opsetc.schedules.choices import candidates, choose
+from opsetc.schedules.few_rows import may_have_few_rows, with_rows, with_usual_batch
 from opsetc.schedules.gpu.code import QUAD
 from opsetc.schedules.gpu.costs import LayerAlgorithm, Work
+from opsetc.schedules.gpu.few_rows import MOST_ROWS, FewRows
 from opsetc.schedules.gpu.gemm import Gemm, Tiling, multiply
 from opsetc.schedules.gpu.sides import matrix_side, packed_side, window_side
 from opsetc.schedules.gpu.site import GpuSite, gpu_of, run_length
-from opsetc.schedules.gpu.staging import Side
+from opsetc.schedules.gpu.staging import Side, Source
 from opsetc.schedules.gpu.tiles import suits_tensor_cores
+from opsetc.schedules.gpu.unpacking import strips_side
 from opsetc.schedules.gpu.winograd import Winograd
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.options import Options
@@ -30,11 +35,17 @@ def _takes_quads(layer: Layer) -> bool:
     return layer.weight_type == "int8" and layer.channels[0] % QUAD == 0
 
 
+def _shares_rows(product: Product) -> bool:
+    """Whether only a run tells if a GEMM or the kernel for few rows takes them."""
+    return product.layer.has_float_weights and product.layer.is_dynamic and may_have_few_rows(product, MOST_ROWS)
+
+
 @dataclass(frozen=True)
 class Implicit(Tiling, LayerAlgorithm):
     """One product, whose rows are gathered from the input on their way into shared memory."""
 
     algorithm = "implicit"
+    reads_strips: ClassVar[bool] = True  # so it can leave weights packed, and share them with other kernels
 
     @staticmethod
     def _sizes(layer: Layer) -> tuple[int, int, int, int]:
@@ -62,9 +73,12 @@ class Implicit(Tiling, LayerAlgorithm):
         def packed(dtype: str, matrix: Callable[[Array], Array]) -> Side:
             return packed_side(code, self, [product.groups, depth, product.columns], dtype, matrix, product.weights)
 
+        right: Source
         if matrices := product.matrices:
             left = window_side(code, product.sources, product.axes)
             right = matrix_side(code, lambda group: matrices(group).transposed([2, 0, 1]))
+        elif layer.dtype == "float32" and self.reads_strips and (layer.weight_format or _shares_rows(product)):
+            left, right = window_side(code, product.sources, product.axes), strips_side(code, product, self)
         elif layer.dtype == "float32":
             left, right = window_side(code, product.sources, product.axes), packed("float32", matrix)
         elif _takes_quads(layer):
@@ -112,6 +126,7 @@ def _in_words(matrix: Array) -> Array:
 class OnTensorCores(Implicit):
     algorithm = "tensor"
     on_tensor_cores: ClassVar[bool] = True
+    reads_strips: ClassVar[bool] = False
 
     @staticmethod
     def _suits(layer: Layer, options: Options) -> bool:
@@ -125,7 +140,7 @@ class OnTensorCores(Implicit):
         return self._suits(layer, options) and super().fits(layer, options)
 
 
-ALGORITHMS: tuple[type[Implicit | Winograd], ...] = (Implicit, OnTensorCores, Winograd)
+ALGORITHMS: tuple[type[Implicit | Winograd | FewRows], ...] = (Implicit, OnTensorCores, Winograd, FewRows)
 
 
 def _write(site: GpuSite, product: Product) -> None:
@@ -133,7 +148,25 @@ def _write(site: GpuSite, product: Product) -> None:
     is_allowed = site.options.precision == "fast" and not layer.has_whole_weights
     if is_allowed and layer.has_float_weights:
         layer = replace(layer, suits_16_bits=product.ask(suits_tensor_cores))
-    choose(site, layer, ALGORITHMS).write(site, product)
+    may_be_few = may_have_few_rows(product, MOST_ROWS)
+    choice = choose(site, layer, [x for x in ALGORITHMS if may_be_few or x is not FewRows])
+    if not _shares_rows(product):
+        choice.write(site, product)
+    elif isinstance(choice, FewRows):
+        gemms = candidates(with_usual_batch(layer), (Implicit, OnTensorCores), site.options)
+        _write_both(site, product, choice, next(x for x in gemms if x.reads_strips))
+    elif isinstance(choice, Implicit) and choice.reads_strips and layer.rows > MOST_ROWS:
+        few_rows, *_ = candidates(replace(layer, axes=(Window(1, 1),)), [FewRows], site.options)
+        _write_both(site, product, few_rows, choice)
+    else:
+        choice.write(site, product)
+
+
+def _write_both(site: GpuSite, product: Product, few_rows: FewRows, gemm: Implicit) -> None:
+    """In any run, one of the two has no blocks, and is not launched."""
+    few_rows.write(site, product)
+    if rest := with_rows(product, dims.select(product.rows > MOST_ROWS, product.rows, 0)):
+        gemm.write(site, rest)
 
 
 def convolution(site: GpuSite) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from opsetc.relay_ops.kernel import Expr, Tensor, lift
 from opsetc.relay_ops.kernel.tensor import Int
@@ -28,6 +28,22 @@ class Piece:
 Reader: TypeAlias = Callable[[Expr], Iterable[Piece]]  # the quad at that depth
 
 
+class Staging(Protocol):
+    """As `Stager` has them."""
+
+    def slice(self, buffer: Int) -> Slice: ...
+
+    def fetch(self, number: Int, buffer: Int) -> None: ...
+
+    def stage(self, buffer: Int) -> None: ...
+
+
+class Source(Protocol):
+    """A `Side`, or an operand that has its own way into shared memory."""
+
+    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int) -> Staging: ...
+
+
 @dataclass(frozen=True)
 class Side:
     """An operand as [rows or columns, depth]. It gives zeros beyond the depth, and anything beyond the other axis."""
@@ -36,6 +52,9 @@ class Side:
     reader: Callable[[Int, Expr], Reader]  # for a group, and a row or column
     fill: int = 0  # what padding reads as
     convert: Callable[[Expr], Expr] | None = None
+
+    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int) -> Stager:
+        return Stager(code, self, group, corner, buffers, threads)
 
 
 @dataclass(frozen=True)

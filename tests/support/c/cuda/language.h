@@ -72,6 +72,12 @@ template <class T> static inline void opsetc_move_quad(T *to, const T *from) {
 #define opsetc_commit_copies stand_in_commit_copies
 #define opsetc_wait_for_copies stand_in_wait_for_copies
 
+static inline uint __byte_perm(uint low, uint high, uint selectors) {
+  uint result = 0;
+  for (int i = 0; i < 4; i++) result |= (((uint64_t)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
 static inline int __dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum = (uint)sum + (int8_t)(a >> shift) * (int8_t)(b >> shift);
   return sum;

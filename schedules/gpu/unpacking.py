@@ -1,0 +1,77 @@
+"""The right operand of a GPU's GEMM, from weights in strips. It reaches shared memory as f32."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opsetc.relay_ops.kernel import Expr, Tensor, lift
+from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.schedules.gpu.code import QUAD, GpuCode
+from opsetc.schedules.gpu.gemm import Tiling
+from opsetc.schedules.gpu.packed_weights import PackedWeights, packed_weights
+from opsetc.schedules.gpu.staging import Piece, Reader, Side, Slice, Source
+from opsetc.schedules.layer import Product
+from opsetc.schedules.weight_formats import UNPACKED
+
+
+def strips_side(code: GpuCode, product: Product, tiling: Tiling) -> Source:
+    weights = packed_weights(code, product)
+    side = UnpackingSide(weights, tiling.padded_depth(weights.depth) != weights.depth, weights.columns % tiling.columns)
+    if weights.format != UNPACKED:
+        return side
+
+    def reader(group: Int, column: Expr) -> Reader:
+        return lambda k: [Piece(0, QUAD, weights.words, weights.offset(group, column, k), side.holds(column, k))]
+
+    return Side(False, reader)
+
+
+@dataclass(frozen=True)
+class UnpackingSide:
+    weights: PackedWeights
+    ends_in_a_slice: bool
+    ragged_columns: int
+
+    def holds(self, column: Expr, k: Expr) -> Expr:
+        """Strips are not padded to whole tiles, since they serve any."""
+        in_depth = k < self.weights.depth if self.ends_in_a_slice else True
+        return lift(column < self.weights.columns if self.ragged_columns else True, "bool") & in_depth
+
+    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int) -> Unpacker:
+        return Unpacker(self, group, corner, buffers, threads)
+
+
+class Unpacker:
+    """A `Stager` that decodes words only after the multiply-adds during which they were loaded.
+
+    Where a slice has fewer words than the block has threads, several load the same one, and each decodes a part.
+    Beyond the depth it may give any finite weights, which meet the other side's zeros.
+    """
+
+    def __init__(self, side: UnpackingSide, group: Int, corner: Int, buffers: Tensor, threads: int) -> None:
+        self.side, self.group, self.corner, self.buffers = side, group, corner, buffers
+        self.extent, self.depth = map(int, buffers.shape[1:])
+        self.code, line = side.weights.code, self.extent // QUAD
+        self.count = min(side.weights.run, self.depth, self.depth * line // threads)  # channels that go together
+        side.weights.start_block(threads)
+        self.parts = []  # of this thread: its depth and column in a slice, and its registers
+        for first in range(0, self.depth // self.count * line, threads):
+            number = self.code.thread + first
+            k, column = self.code.let(number // line * self.count), self.code.let(number % line * QUAD)
+            self.parts.append((k, column, side.weights.registers()))
+        self.first = self.code.variable(0, self.code.index_type)  # the depth at which the fetched slice starts
+
+    def slice(self, buffer: Int) -> Slice:
+        return Slice(self.code, self.buffers.at(buffer).flat, self.extent, self.depth, False)
+
+    def fetch(self, number: Int, buffer: Int) -> None:
+        self.first.set(number * self.depth)
+        for k, column, raw in self.parts:
+            k, column = self.code.let(self.first + k), self.corner + column
+            with self.code.when(self.side.holds(column, k)):
+                self.side.weights.load(raw, self.group, column, k)
+
+    def stage(self, buffer: Int) -> None:
+        for k, column, raw in self.parts:
+            for i, quad in enumerate(self.side.weights.weights(raw, self.first + k, self.count)):
+                self.code.write(self.slice(buffer).cells, (k + i) * self.extent + column, quad)

@@ -28,6 +28,12 @@ OPSETC_INLINE ushort opsetc_float64_to_float16(double x) {
   return bits;
 }
 
+/* One instruction, within 2 units in the last place. A subnormal result becomes 0. */
+OPSETC_INLINE float opsetc_quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /* NVRTC would split a float4 and join it again, in a way that changes from one compilation to the next. */
 template <class T> OPSETC_INLINE void opsetc_move_quad(T *to, const T *from) {
   if constexpr (sizeof(T) == 4) *(__int128 *)to = *(const __int128 *)from;

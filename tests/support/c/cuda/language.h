@@ -33,7 +33,7 @@ extern "C" __attribute__((visibility("hidden"), no_sanitize("thread"), used)) vo
   template <class... T> static inline double name(double x, T... rest) { return __builtin_##name(x, rest...); }
 OVERLOADS(acos) OVERLOADS(acosh) OVERLOADS(asin) OVERLOADS(asinh) OVERLOADS(atan) OVERLOADS(atan2) OVERLOADS(atanh)
 OVERLOADS(ceil) OVERLOADS(copysign) OVERLOADS(cos) OVERLOADS(cosh) OVERLOADS(erf) OVERLOADS(erfc) OVERLOADS(exp)
-OVERLOADS(exp2) OVERLOADS(expm1) OVERLOADS(fabs) OVERLOADS(floor) OVERLOADS(fma) OVERLOADS(fmod) OVERLOADS(hypot)
+OVERLOADS(exp2) OVERLOADS(expm1) OVERLOADS(fabs) OVERLOADS(floor) OVERLOADS(fma) OVERLOADS(fmax) OVERLOADS(fmod) OVERLOADS(hypot)
 OVERLOADS(log) OVERLOADS(log1p) OVERLOADS(log2) OVERLOADS(pow) OVERLOADS(rint) OVERLOADS(round) OVERLOADS(sin)
 OVERLOADS(sinh) OVERLOADS(sqrt) OVERLOADS(tan) OVERLOADS(tanh) OVERLOADS(trunc)
 
@@ -41,6 +41,7 @@ static inline uint __float_as_uint(float x) { return __builtin_bit_cast(uint, x)
 static inline float __uint_as_float(uint x) { return __builtin_bit_cast(float, x); }
 static inline int64_t __double_as_longlong(double x) { return __builtin_bit_cast(int64_t, x); }
 static inline double __longlong_as_double(int64_t x) { return __builtin_bit_cast(double, x); }
+static inline float opsetc_quick_exp2(float x) { return x < -126 ? 0 : exp2(x); }
 static inline float opsetc_from_float16(ushort bits) { return __builtin_bit_cast(_Float16, bits); }
 static inline ushort opsetc_float32_to_float16(float x) { return __builtin_bit_cast(ushort, (_Float16)x); }
 static inline ushort opsetc_float64_to_float16(double x) { return __builtin_bit_cast(ushort, (_Float16)x); }

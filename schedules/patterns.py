@@ -10,7 +10,6 @@ import numpy as np
 
 from opsetc.dtypes import BYTES, item_size
 from opsetc.graph import Node, dims
-from opsetc.relay_ops.core.attention import Attention
 from opsetc.relay_ops.core.kv_cache import WriteCache
 from opsetc.relay_ops.core.movement import Concat, Expand, Take, order_of
 from opsetc.relay_ops.core.normalization import Standardize
@@ -118,13 +117,6 @@ def _is_attention(node: Node) -> bool:
     )
 
 
-def _is_plain_attention(node: Node) -> bool:
-    assert isinstance(node.op, Attention)
-    has_only_bias = set(node.op.named(node.inputs[3:])) <= {"bias"}
-    is_plain = node.op.softcap <= 0 and not (node.op.zeroes_nan or node.op.bias_replaces)
-    return has_only_bias and is_plain and _is_attention(node)
-
-
 def _attention_views(anchor: Node, position: int, producer: Node) -> bool:
     """Vectors need adjacent elements, and only keys and values may be read in 16 bits."""
     (x,) = producer.outputs
@@ -206,12 +198,9 @@ CONVOLUTION = Pattern(_CONVOLUTIONS, _is_convolution, has_epilogue=True, absorbs
 MATMUL = Pattern(("matmul",), _is_matmul, has_epilogue=True, absorbs=lambda anchor, i, x: _is_transpose(x))
 WIDE_MATMUL = replace(MATMUL, accepts=partial(_is_matmul, dtypes=("float64", "int32", "int64")))
 BYTE_MATMUL = Pattern(("byte_matmul",), has_epilogue=True)
-ANY_ATTENTION = Pattern(("attention",), _is_attention, has_epilogue=True, views=_attention_views)
+ATTENTION = Pattern(("attention",), _is_attention, has_epilogue=True, views=_attention_views)
 EMBEDDING = Pattern(("embedding",), has_epilogue=True)
 ROUNDED_MATMUL = Pattern(("rounded_matmul",), has_epilogue=True)
-ATTENTION = Pattern(
-    ("attention",), _is_plain_attention, has_epilogue=True, absorbs=lambda anchor, i, x: i < 3 and _is_transpose(x)
-)
 SOFTMAX = Pattern(
     ("softmax",), lambda node: isinstance(node.op, Softmax) and _is_over_rows(node, (node.op.axis,)), has_epilogue=True
 )

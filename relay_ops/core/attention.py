@@ -48,7 +48,7 @@ class Attention(Op):
         bias, starts, ends, sinks = map(self.named(extras).get, EXTRAS)
         count = keys.shape[-1]
         is_visible = visible(count, starts, ends)
-        if is_visible and self.adds_limits:  # in this form, more backends have a template for it
+        if is_visible and self.adds_limits:
             assert not self.bias_replaces
             mask = as_bias(is_visible, queries.dtype)
             rest = {"bias": mask + bias if bias else mask} | ({"sinks": sinks} if sinks else {})

@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         Template(patterns.WIDE_MATMUL, wide_matmul.wide_matmul),
         Template(patterns.BYTE_MATMUL, byte_matmul.byte_matmul),
         Template(patterns.ROUNDED_MATMUL, rounded_matmul.rounded_matmul),
-        Template(patterns.ANY_ATTENTION, attention.attention),
+        Template(patterns.ATTENTION, attention.attention),
         Template(patterns.EMBEDDING, embedding.embedding),
         Template(patterns.SOFTMAX, rows.softmax),
         Template(patterns.LOG_SOFTMAX, rows.log_softmax),

@@ -97,27 +97,22 @@ def reduction(site: GpuSite) -> None:
     write(out, splits, out.size == 1, lambda result, split: parts[split, result])
 
 
-def softmax_rows(
-    code: GpuCode, rows: Dim, length: Dim, read: Callable[[Expr, Expr], Expr], store: Callable[[Expr, Expr, Expr], None]
-) -> None:
-    """A kernel that reads each row three times, of which the later two come from the cache."""
+def softmax(site: GpuSite) -> None:
+    """It reads each row three times, of which the later two come from the cache."""
+    code, x = site.code, site.tensor(site.anchor.inputs[0])
+    rows, length = dims.product(x.shape[:-1]), x.shape[-1]
     team = Team(code, rows, length, along_rows=True)
-    for row, is_real in team.each_result():
-        largest = team.fold("max", "float32", partial(read, row))
+    for number, is_real in team.each_result():
+        row = x.view([rows, length]).at(number)
+        largest = team.fold("max", "float32", row.__getitem__)
 
         def power(column: Expr) -> Expr:
-            return maths.exp_of_negative(read(row, column) - largest)
+            return maths.exp_of_negative(row[column] - largest)
 
         scale = code.let(1.0 / team.fold("sum", "float32", power))
         with code.when(is_real):
             for column in team.positions():
-                store(row, column, code.let(power(column) * scale))
-
-
-def softmax(site: GpuSite) -> None:
-    x = site.tensor(site.anchor.inputs[0])
-    rows, length = dims.product(x.shape[:-1]), x.shape[-1]
-    softmax_rows(site.code, rows, length, lambda *index: x.view([rows, length])[index], site.store)
+                site.store(number, column, code.let(power(column) * scale))
 
 
 def standardize(site: GpuSite) -> None:

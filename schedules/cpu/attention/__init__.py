@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from opsetc.graph import dims
 from opsetc.schedules.cpu.attention.few_queries import attend_few, is_for_few
 from opsetc.schedules.cpu.attention.many_queries import attend_many
 from opsetc.schedules.cpu.attention.operands import Operands
-from opsetc.schedules.site import Site, Summary
-from opsetc.schedules.typical_sizes import typical
+from opsetc.schedules.site import Site
 
 
 def attention(site: Site) -> None:
     """Where the number of queries is dynamic, there are kernels for both cases, and one has no tasks."""
     x = Operands(site)
-    products = dims.product(x.batch) * x.rows * x.length * (x.depth + x.columns)
-    site.summary = Summary("attention", flops=2 * typical(products))
+    site.summary = x.summary
     is_few = is_for_few(x)
     if is_few != 0:
         attend_few(x, is_few)

@@ -14,8 +14,9 @@ from opsetc.graph import Dim, dims
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, maths, maximum, minimum, unravel
 from opsetc.relay_ops.kernel.expr import maximum_or_second
 from opsetc.relay_ops.kernel.summation import BlockedSum
-from opsetc.relay_ops.kernel.tensor import Int, is_zero
-from opsetc.schedules.cpu.attention.operands import LOWEST, Head, Operands, as_f32, rows_from
+from opsetc.relay_ops.kernel.tensor import Int
+from opsetc.schedules.attention_operands import LOWEST, Head, as_f32, rows_from
+from opsetc.schedules.cpu.attention.operands import Operands
 from opsetc.schedules.cpu.loops import across_each, covering_vectors, piece_length, vectors, widened
 from opsetc.schedules.cpu.register_tile import CACHE_LINE, Prefetcher, RegisterTile, micro_kernel_for, panels, tile_fits
 from opsetc.schedules.layer import is_unit
@@ -46,16 +47,8 @@ def attend_few(x: Operands, is_active: Dim) -> None:
     _merge_pieces(x, is_active, partials)
 
 
-def _sharers(x: Operands) -> int:
-    """How many neighbouring heads have the same keys and values."""
-    if not x.batch or not isinstance(x.batch[-1], int):
-        return 1
-    shared = (x.whole.keys, x.whole.values, x.whole.starts, x.whole.ends)
-    return x.batch[-1] if all(is_zero(operand.strides[-3]) for operand in shared if operand) else 1
-
-
 def _attend_pieces(x: Operands, pieces: Dim, partials: Tensor) -> None:
-    code, lanes, sharers = x.code, x.cpu.lanes, _sharers(x)
+    code, lanes, sharers = x.code, x.cpu.lanes, x.sharers
     together = max(n for n in range(1, MOST_TOGETHER + 1) if sharers % n == 0)
     width = int(partials.shape[-1]) - lanes
     scores = code.scratch([together, LONGEST_PIECE + lanes], "float32")

@@ -16,7 +16,8 @@ from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, lift, maths, maxi
 from opsetc.relay_ops.kernel.expr import maximum_or_second
 from opsetc.relay_ops.kernel.summation import two_sum
 from opsetc.relay_ops.kernel.tensor import Int
-from opsetc.schedules.cpu.attention.operands import LOWEST, Head, Operands, as_f32, rows_from
+from opsetc.schedules.attention_operands import LOWEST, Head, as_f32, rows_from
+from opsetc.schedules.cpu.attention.operands import Operands
 from opsetc.schedules.cpu.attention.skipping import NEGLIGIBLE, BiasRange, can_skip, magnitude, survey_mask
 from opsetc.schedules.cpu.long_sums import LongSums
 from opsetc.schedules.cpu.loops import piece_length, tile_rows, vectors

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.kernel import Code, Expr, Tensor, const, lift, maths, maximum, minimum, select
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, is_zero
-from opsetc.schedules.cpu.attention.operands import Head, Operands, as_f32, rows_from
+from opsetc.schedules.attention_operands import Head, as_f32, rows_from
+from opsetc.schedules.cpu.attention.operands import Operands
 from opsetc.schedules.cpu.loops import piece_length, vectors
 from opsetc.schedules.layer import is_unit
 from opsetc.schedules.strided_views import broadcast_strides

@@ -421,7 +421,10 @@ COPY = "opsetc_copy_word(cells + threadIdx.x, x, 4); opsetc_commit_copies();"
         (f"{CELLS} cells[threadIdx.x] = 1; x[threadIdx.x] = cells[threadIdx.x ^ 1];", "between two barriers"),
         (f"{CELLS} x[threadIdx.x] = cells[0]; if (threadIdx.x == 7) cells[0] = 1;", "between two barriers"),
         (f"{CELLS} {COPY} opsetc_barrier(); x[threadIdx.x] = cells[threadIdx.x];", "under way"),
-        (f"{CELLS} {COPY} opsetc_wait_for_copies(0); x[threadIdx.x] = cells[31 - threadIdx.x];", "between two barriers"),
+        (
+            f"{CELLS} {COPY} opsetc_wait_for_copies(0); x[threadIdx.x] = cells[31 - threadIdx.x];",
+            "between two barriers",
+        ),
         (f"{CELLS} float words[4]; opsetc_load_matrices(words, cells + threadIdx.x);", "misaligned row"),
     ],
 )

@@ -17,7 +17,6 @@ from opsetc.compilation import options_for
 from opsetc.graph import constant
 from opsetc.lowering.memory import Weights
 from opsetc.lowering.program import Program
-from opsetc.relay_ops.core.attention import Attention
 from opsetc.relay_ops.core.integer_convolution import convolve_integers
 from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.core.movement import concat, transpose
@@ -100,13 +99,6 @@ def test_matrices_known_only_at_run_time_are_read_either_way_round(gpu, sizes):
 
     arrays = noise(3, rows, depth), noise(3, depth, rows), noise(depth, columns), noise(columns, depth)
     assert algorithms(check(build, *arrays, target=gpu)) == ["implicit"] * 2
-
-
-@pytest.mark.parametrize("length", [24, 13, 0])
-def test_attention(gpu, length):
-    arrays = noise(2, 10, 16), noise(2, 16, length), noise(2, length, 12), noise(10, length)
-    shapes = None if length == 24 else {1: [2, 16, "n"], 2: [2, "n", 12], 3: [10, "n"]}
-    assert algorithms(check(Attention(0.25), *arrays, shapes=shapes, target=gpu)) == ["attention"]
 
 
 def test_reductions_with_few_and_many_results(gpu):

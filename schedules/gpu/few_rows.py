@@ -17,7 +17,7 @@ from opsetc.relay_ops.kernel import Expr, lift, minimum
 from opsetc.relay_ops.kernel.summation import BlockedSum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.gpu.code import QUAD, WARP
-from opsetc.schedules.gpu.costs import LayerAlgorithm, Work
+from opsetc.schedules.gpu.costs import LayerAlgorithm, Work, resident_blocks
 from opsetc.schedules.gpu.packed_weights import Raw, lanes_of, packed_weights
 from opsetc.schedules.gpu.site import GpuSite, gpu_of, run_length
 from opsetc.schedules.layer import Layer, Product, has_whole_output, is_unit
@@ -58,11 +58,11 @@ class FewRows(LayerAlgorithm):
     def fits(self, layer: Layer, options: Options) -> bool:
         gpu = gpu_of(options)
         is_known = self.columns in COLUMNS and self.threads in THREADS and self.loads in LOADS
-        is_small = self.threads <= gpu.most_threads and self._registers(layer) <= gpu.data_registers
+        is_small = self.threads <= gpu.most_threads and self.registers(layer) <= gpu.data_registers
         is_short = self.loads * _per_word(layer) * QUAD * _rows_together(layer) <= MOST_UNROLLED
         return layer.has_float_weights and layer.rows <= MOST_ROWS and is_known and is_small and is_short
 
-    def _registers(self, layer: Layer) -> int:
+    def registers(self, layer: Layer) -> int:
         rows, scales = _rows_together(layer), QUAD * isinstance(layer.weight_format, Codes)
         return 2 * QUAD * rows + self.loads * (QUAD + scales) + min(self.loads, 2) * _per_word(layer) * rows
 
@@ -75,12 +75,13 @@ class FewRows(LayerAlgorithm):
         adjacent = 4 * (self.columns if self.columns < lanes_of(layer) else self.team * QUAD)  # bytes that a warp reads
         lines = max(4 * WARP / adjacent, 1)  # that a load touches, against the fewest possible
         rounds = math.ceil(math.log2(self.team)) + 4 * (self.team > gpu.warp)  # of adding up; a barrier is worth four
+        cached = passes * size * max(SECTOR / adjacent, 1) + 4 * min(blocks, gpu.cores) * rows * layer.depth
         work = Work(
             blocks,
             self.threads,
-            registers=self._registers(layer),
+            registers=self.registers(layer),
             results=QUAD * rows * (2 + rounds) // 2,
-            cache_bytes=passes * size * max(SECTOR / adjacent, 1) + 4 * min(blocks, gpu.cores) * rows * layer.depth,
+            cache_bytes=cached * max(gpu.cores / blocks, 1),  # an idle core's share of the bandwidth is lost
             memory_bytes=size,
             steps=steps,
             multiply_adds=words / steps * per_word * QUAD * (rows + UNPACKING[format.bits]),
@@ -124,7 +125,9 @@ class FewRowsKernel:
         code, product, choice, team = self.code, self.product, self.choice, self.choice.team
         passes = dims.select(product.rows <= MOST_ROWS, product.rows // self.rows, 0)
         grid = product.groups, dims.ceildiv(product.columns, choice.columns), passes
-        for self.group, block, first_row in code.blocks(*grid, threads=choice.threads):
+        # Told nothing, NVRTC saves registers by starting each load only just before it is needed.
+        resident = resident_blocks(code.gpu, choice.threads, choice.registers(product.layer), 0)
+        for self.group, block, first_row in code.blocks(*grid, threads=choice.threads, resident=resident):
             self.weights.start_block(choice.threads, self.unit or 1)
             across = min(choice.columns, self.weights.lanes) // QUAD  # adjacent threads that share a strip
             strip, self.member, lane = code.indices(code.thread, [choice.threads // (team * across), team, across])

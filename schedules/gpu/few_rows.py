@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from opsetc.graph import Value, dims
-from opsetc.relay_ops.kernel import Expr, lift, minimum
+from opsetc.relay_ops.kernel import Expr, Tensor, lift, minimum
 from opsetc.relay_ops.kernel.summation import BlockedSum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.gpu.code import QUAD, WARP
@@ -148,33 +148,35 @@ class FewRowsKernel:
         """In a step, each thread of the team takes a run. Only the last step can reach beyond the depth."""
         code, loads, stride = self.code, self.choice.loads, self.choice.team * self.weights.run
         whole, steps = self.weights.depth // stride, -(-self.weights.depth // stride)
-        start, rounds = code.let(lift(self.member * self.weights.run, code.index_type)), whole // loads
+        narrow, rounds = self.weights.depth_type, whole // loads
+        start = code.let(lift(self.member).astype(narrow) * self.weights.run)
         carried = BlockedSum(code, "sum", [self.sums], steps, block=ROUNDS_A_CARRY)
         for number in code.counting(rounds):
-            self._add([start + (number * loads + i) * stride for i in range(loads)], False)
+            self._add(code.let(start + lift(number).astype(narrow) * (loads * stride)), range(loads), False)
             carried.step()
-        self._add([start + i * stride for i in range(rounds * loads, steps)], steps > whole)
+        self._add(start, range(rounds * loads, steps), steps > whole)
         carried.finish()
 
-    def _add(self, starts: Sequence[Expr], is_last_ragged: bool) -> None:
-        code, weights = self.code, self.weights
-        runs = [(code.let(k), weights.registers(), is_last_ragged and k is starts[-1]) for k in starts]
-        for k, raw, is_ragged in runs:
-            with code.when(k < weights.depth if is_ragged else True):
-                weights.load(raw, self.group, self.column, k)
-        inputs = [[self._inputs(row, k, is_ragged) for row in range(self.rows)] for k, _, is_ragged in runs]
-        for (k, raw, _), rows in zip(runs, inputs):
-            self._multiply(raw, k, rows)
+    def _add(self, first: Expr, steps: range, is_last_ragged: bool) -> None:
+        code, weights, stride = self.code, self.weights, self.choice.team * self.weights.run
+        runs = [(i * stride, weights.registers(), is_last_ragged and i == steps[-1]) for i in steps]
+        for later, raw, is_ragged in runs:
+            with code.when(first + later < weights.depth if is_ragged else True):
+                weights.load(raw, self.group, self.column, first, later)
+        inputs = [[self._inputs(x, first, later, is_ragged) for x in self.x] for later, _, is_ragged in runs]
+        for (later, raw, _), rows in zip(runs, inputs):
+            self._multiply(raw, first + later, rows)
 
-    def _inputs(self, row: int, k: Expr, is_ragged: bool) -> list[Expr]:
+    def _inputs(self, x: Tensor, first: Expr, later: int, is_ragged: bool) -> list[Expr]:
         """Zeros beyond the depth."""
-        x, run, depth = self.x[row], self.weights.run, self.weights.depth
+        run, depth, values = self.weights.run, self.weights.depth, []
         count = QUAD if is_unit(x.strides[0]) and depth % QUAD == run % QUAD == 0 else 1
-        cells = self.code.holding([0] * run, "float32")
-        for i in range(0, run, count):
-            with self.code.when(k + i < depth if is_ragged else True):
-                self.code.move(cells, i, x, x.offset([k + i]), count)
-        return [cells[i] for i in range(run)]
+        for i in range(later, later + run, count):
+            cells = self.code.holding([0] * count, "float32") if is_ragged else self.code.local([count], "float32")
+            with self.code.when(first + i < depth if is_ragged else True):
+                self.code.move(cells, 0, x, x.offset([first.astype(self.code.index_type) + i]), count)
+            values += [cells[n] for n in range(count)]
+        return values
 
     def _multiply(self, raw: Raw, k: Int, rows: list[list[Expr]]) -> None:
         code, weights = self.code, self.weights

@@ -18,7 +18,7 @@ from opsetc.graph import Value
 from opsetc.relay_ops.kernel import Expr, Tensor, const, lift
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules import weight_strips
-from opsetc.schedules.gpu.code import QUAD, GpuCode
+from opsetc.schedules.gpu.code import NARROW_LIMIT, QUAD, GpuCode
 from opsetc.schedules.gpu.dialect import call
 from opsetc.schedules.layer import Layer, Product
 from opsetc.schedules.weight_formats import UNPACKED, Codes, WeightFormat
@@ -54,6 +54,8 @@ class PackedWeights:
         self.code, self.format, self.lanes, self.width = code, format, lanes, width
         groups, self._taps, self._channels, columns = weight_strips.shape_by_taps(weights, by_taps)
         self.depth, self.columns = self._taps * self._channels, -(-columns // lanes) * lanes
+        # A constant's size is known, so positions along a strip can be narrow even beside dynamic shapes.
+        self.depth_type = "int32" if self.depth * lanes < NARROW_LIMIT else "int64"
         self.per_word = self.run = 32 // format.bits  # the channels of a `run` share a word and a scale
 
         def stored(dtype: str, entries: int, matrix: Callable[[Value], Array]) -> Tensor:
@@ -115,15 +117,25 @@ class PackedWeights:
         zero_points = cells(format.zero_point_type) if format.zero_point is None else None
         return Raw(cells(self.words.dtype), cells(format.scale_type), zero_points)
 
-    def load(self, raw: Raw, group: Int, column: Int, k: Int) -> None:
-        """The run that holds depth `k`, which must exist."""
+    def load(self, raw: Raw, group: Int, column: Int, k: Int, later: int = 0) -> None:
+        """The run that holds depth `k + later`, which must exist. Loads that differ in `later` share their address."""
         code, format = self.code, self.format
-        code.move(raw.words, 0, self.words, self.offset(group, column, k // self.per_word), self.width)
+
+        def offset(entries: int, depths: int) -> Int:
+            """For entries that each serve so many `depths`."""
+            steps, rest = divmod(later, depths) if later % depths == 0 else (0, later)
+            entry = code.indices(k + rest, [entries, depths])[0]
+            return self._offset(group, column, entry, entries) + steps * self.lanes
+
+        code.move(raw.words, 0, self.words, offset(self._word_count, self.per_word), self.width)
         if not isinstance(format, Codes):
             return
-        tap, channel = code.indices(k, [self._taps, self._channels])
-        block = tap * self._blocks + code.indices(channel, [self._blocks, format.block])[0]
-        entry = code.index(self._offset(group, column, block, self._taps * self._blocks))
+        if self._taps == 1:
+            entry = code.index(offset(self._blocks, format.block))
+        else:
+            tap, channel = code.indices(k + later, [self._taps, self._channels])
+            block = tap * self._blocks + code.indices(channel, [self._blocks, format.block])[0]
+            entry = code.index(self._offset(group, column, block, self._taps * self._blocks))
 
         def bring(cells: Tensor, source: Tensor, dtype: str) -> None:
             per_word = 4 // item_size(dtype)
@@ -191,9 +203,9 @@ class PackedWeights:
         return list(map(code.let, values))
 
     def _offset(self, group: Int, column: Int, entry: Int, entries: int) -> Int:
-        strip = group * (self.columns // self.lanes) + column // self.lanes
-        start = (strip * entries + entry) * self.lanes
-        return start if self.lanes == self.width else start + column % self.lanes
+        """What changes along the depth goes last, so that the rest can leave a loop."""
+        start = (group * (self.columns // self.lanes) + column // self.lanes) * (entries * self.lanes)
+        return (start if self.lanes == self.width else start + column % self.lanes) + entry * self.lanes
 
 
 def lanes_for(format: WeightFormat | None, is_alone: bool = False) -> int:

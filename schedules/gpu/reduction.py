@@ -15,7 +15,7 @@ from opsetc.schedules.gpu.site import GpuSite
 from opsetc.schedules.typical_sizes import typical
 
 THREADS_A_CORE = 1024  # with this many, a core hides the latency of memory
-LONGEST_SHARE = 256  # terms of one thread; beyond it, an idle GPU is worth a second kernel
+LONGEST_SHARE = 32  # terms of one thread; beyond it, an idle GPU is worth a second kernel
 
 
 class Team:
@@ -78,12 +78,12 @@ def reduction(site: GpuSite) -> None:
                 target.flat[result] = total
 
     threads = Team(code, out.size, length, along_rows).size
-    splits = min(
-        typical(length) // (threads * LONGEST_SHARE), code.gpu.cores * THREADS_A_CORE // (threads * typical(out.size))
-    )
+    most = code.gpu.cores * THREADS_A_CORE // (threads * typical(out.size))
+    splits = min(typical(length) // (threads * LONGEST_SHARE), most)
     if splits < 2:
         write(out, length, along_rows, term)
         return
+    splits = splits if dims.is_static(length) else most  # it may turn out far longer
     parts, share = code.temporary([splits, out.size], out.dtype), dims.ceildiv(length, splits)
 
     def part_term(number: Int, position: Int) -> Expr:

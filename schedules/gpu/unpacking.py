@@ -51,21 +51,21 @@ class Unpacker:
     def __init__(self, side: UnpackingSide, group: Int, corner: Int, buffers: Tensor, threads: int) -> None:
         self.side, self.group, self.corner, self.buffers = side, group, corner, buffers
         self.extent, self.depth = map(int, buffers.shape[1:])
-        self.code, line = side.weights.code, self.extent // QUAD
+        self.code, line, narrow = side.weights.code, self.extent // QUAD, side.weights.depth_type
         self.count = min(side.weights.run, self.depth, self.depth * line // threads)  # channels that go together
         side.weights.start_block(threads)
         self.parts = []  # of this thread: its depth and column in a slice, and its registers
         for first in range(0, self.depth // self.count * line, threads):
             number = self.code.thread + first
-            k, column = self.code.let(number // line * self.count), self.code.let(number % line * QUAD)
+            k, column = (self.code.let(x.astype(narrow)) for x in (number // line * self.count, number % line * QUAD))
             self.parts.append((k, column, side.weights.registers()))
-        self.first = self.code.variable(0, self.code.index_type)  # the depth at which the fetched slice starts
+        self.first = self.code.variable(0, narrow)  # the depth at which the fetched slice starts
 
     def slice(self, buffer: Int) -> Slice:
         return Slice(self.code, self.buffers.at(buffer).flat, self.extent, self.depth, False)
 
     def fetch(self, number: Int, buffer: Int) -> None:
-        self.first.set(number * self.depth)
+        self.first.set(lift(number).astype(self.first.dtype) * self.depth)
         for k, column, raw in self.parts:
             k, column = self.code.let(self.first + k), self.corner + column
             with self.code.when(self.side.holds(column, k)):

@@ -128,7 +128,7 @@ class FewRowsKernel:
         # Told nothing, NVRTC saves registers by starting each load only just before it is needed.
         resident = resident_blocks(code.gpu, choice.threads, choice.registers(product.layer), 0)
         for self.group, block, first_row in code.blocks(*grid, threads=choice.threads, resident=resident):
-            self.weights.start_block(choice.threads, self.unit or 1)
+            self.weights.start_streaming(self.unit or 1.0)
             across = min(choice.columns, self.weights.lanes) // QUAD  # adjacent threads that share a strip
             strip, self.member, lane = code.indices(code.thread, [choice.threads // (team * across), team, across])
             column = code.let(block * choice.columns + (strip * across + lane) * QUAD)

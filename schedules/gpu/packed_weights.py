@@ -51,7 +51,7 @@ class PackedWeights:
         lanes: int,
         width: int = QUAD,
     ) -> None:
-        self.code, self.format, self.lanes, self.width = code, format, lanes, width
+        self.code, self.format, self.lanes, self.width, self._unit = code, format, lanes, width, 1.0
         groups, self._taps, self._channels, columns = weight_strips.shape_by_taps(weights, by_taps)
         self.depth, self.columns = self._taps * self._channels, -(-columns // lanes) * lanes
         # A constant's size is known, so positions along a strip can be narrow even beside dynamic shapes.
@@ -88,17 +88,20 @@ class PackedWeights:
             if format.zero_point is None:
                 zero_points = partial(weight_strips.block_zero_points, channel_axis, by_taps)
                 self._zero_points = stored(format.zero_point_type, entries, zero_points)
+            if format.levels:
+                levels = np.resize(np.array(format.levels, "float32"), 2**format.bits)
+                self._levels = code.table(levels - np.float32(format.zero_point or 0))
 
-    def start_block(self, threads: int, unit: float = 1) -> None:
-        """Every thread of a block must come here first. `steps` will be multiplied by `unit`, a power of two."""
+    def start_streaming(self, unit: float) -> None:
+        """From here on, `steps` are multiplied by `unit`, a power of two. Every thread of the block must come here.
+
+        Levels move to shared memory, whose addresses are cheaper. A GEMM has no room to spare there.
+        """
         code, format, self._unit = self.code, self.format, unit
         if isinstance(format, Codes) and format.levels:
-            levels = np.resize(np.array(format.levels, "float32"), 2**format.bits)
-            table = code.table((levels - np.float32(format.zero_point or 0)) * np.float32(unit))
-            self._levels = code.shared(levels.shape, "float32")
-            assert threads >= len(levels)
-            with code.when(code.thread < len(levels)):
-                self._levels[code.thread] = table[code.thread]
+            table, self._levels = self._levels, code.shared([2**format.bits], "float32")
+            with code.when(code.thread < table.size):
+                self._levels[code.thread] = table[code.thread] * unit
             code.barrier()
 
     def offset(self, group: Int, column: Int, word: Int) -> Int:

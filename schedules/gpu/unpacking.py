@@ -53,7 +53,6 @@ class Unpacker:
         self.extent, self.depth = map(int, buffers.shape[1:])
         self.code, line, narrow = side.weights.code, self.extent // QUAD, side.weights.depth_type
         self.count = min(side.weights.run, self.depth, self.depth * line // threads)  # channels that go together
-        side.weights.start_block(threads)
         self.parts = []  # of this thread: its depth and column in a slice, and its registers
         for first in range(0, self.depth // self.count * line, threads):
             number = self.code.thread + first

@@ -115,6 +115,14 @@ def test_convolution(gpu, format, axes, sizes, seed):
 
 
 @cuda
+def test_levels_beside_a_tiling_that_fills_shared_memory(gpu):
+    (weights, floats), x = compressed("nf4", (256, 64), 0), noise(32, 256)
+    tiling = {"rows": 32, "columns": 64, "depth": 32, "splits": 1}
+    (module,) = candidate_modules(model_of(lambda x: MatMul()(x, weights), x), "implicit", gpu, where=tiling)
+    assert_close(module.run([x])["out0"], x @ floats)
+
+
+@cuda
 def test_few_rows_in_groups_through_a_transpose_with_an_epilogue(gpu):
     weights, _ = compressed("int4", (3, 64, 40), 1)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from opsetc.graph import Node
+from opsetc.schedules import patterns
 from opsetc.schedules.choices import Algorithm
 from opsetc.schedules.options import Options
 from opsetc.schedules.site import Site, user_templates
@@ -32,6 +33,15 @@ class Backend(ABC):
     def template_for(self, node: Node) -> Template | None:
         """None for a composite op that must be expanded, and for a node that the driver handles itself."""
         return next((x for x in (*reversed(user_templates), *self.templates) if x.pattern.matches(node)), None)
+
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether GEMMs are faster with their operands rounded to f16 or bf16."""
+        return False
+
+    def is_gemm(self, node: Node) -> bool:
+        template = self.template_for(node)
+        return bool(template and template.pattern in (patterns.CONVOLUTION, patterns.MATMUL))
 
     def chain(self, stages: Sequence[Group], is_chosen: bool) -> Group | str | None:
         """One group for them all if that is faster, or why not. Each stage is the only reader of the one before.

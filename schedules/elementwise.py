@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from opsetc.dtypes import FLOATS, OPAQUE
 from opsetc.graph import Node, Shape, Value, dims
 from opsetc.relay_ops.core.arithmetic import Divide, FloorMod, Mod
+from opsetc.relay_ops.core.conversion import Encode
 from opsetc.relay_ops.core.elementwise import Elementwise
 from opsetc.relay_ops.kernel import Tensor
 from opsetc.schedules.site import Site
@@ -17,7 +18,8 @@ def takes_vectors(node: Node) -> bool:
     """Whether a node is element-wise and can be given whole vectors. Divisions of integers branch."""
     dtype = node.outputs[0].dtype
     branches = isinstance(node.op, Divide | Mod | FloorMod) and dtype not in FLOATS
-    return isinstance(node.op, Elementwise) and dtype not in OPAQUE and not branches
+    is_native = dtype not in OPAQUE or node.op == Encode("bfloat16")
+    return isinstance(node.op, Elementwise) and is_native and not branches
 
 
 def is_elementwise(site: Site) -> bool:

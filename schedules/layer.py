@@ -14,6 +14,7 @@ from opsetc.dtypes import BYTES, TABLE, Array, short_name
 from opsetc.graph import Dim, Node, Value, dims
 from opsetc.relay_ops.activations import Clamp, Relu
 from opsetc.relay_ops.core.convolution import Conv
+from opsetc.relay_ops.core.half_products import HalfConv, HalfMatMul
 from opsetc.relay_ops.core.integer_convolution import IntegerConv
 from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.core.shapes import View
@@ -47,6 +48,8 @@ class Layer:
     weight_format: WeightFormat | None = None  # if float weights can stay smaller than f32
     suits_16_bits: bool = False  # `fast` is allowed, and these weights meet its bound as blocks of i16
     suits_pairs: bool = False  # the CPU gains by paired products, and these weights keep their accuracy in them
+    shares_weights: bool = False  # with other kernels, so their layout must not depend on this one's tile
+    rounds_to: str | None = None  # the type of 16 bits to which both operands may be rounded
 
     @cached_property
     def key(self) -> str:
@@ -68,6 +71,7 @@ class Layer:
         parts += [f"p{joined('before')},{joined('after')}"] * self.is_padded
         if not self.has_float_weights:
             parts.append(f"w-{short_name(self.weight_type) if self.weight_type else 'input'}")
+        parts += [f"as-{short_name(self.rounds_to)}"] if self.rounds_to else []
         parts += ["open"] * self.is_dynamic + ["strided"] * self.is_strided
         return " ".join(parts + ["relu"] * (self.is_rectified and self.taps == 1))
 
@@ -95,6 +99,7 @@ class Layer:
             is_dynamic="open" in words,
             is_strided="strided" in words,
             is_rectified="relu" in words,
+            rounds_to=next((types[word[3:]] for word in words if word.startswith("as-")), None),
             weight_format=Floats("float16") if weight_bits == 16 else codes if weight_bits else None,
         )
 
@@ -207,6 +212,7 @@ class Product:
             weight_type=self.weights.dtype if self.arrange else None,
             is_dynamic=not dims.is_static(*sizes, *pads),
             is_strided=any(source.shape[-1] != 1 and not is_unit(source.strides[-1]) for source in sources),
+            rounds_to=self.site.op.rounds_to if isinstance(self.site.op, HalfConv | HalfMatMul) else None,
         )
         return self._with_facts_of_weights(layer) if self.arrange else layer
 

@@ -196,6 +196,12 @@ POOL = Pattern(("pool",), has_epilogue=True)
 SEPARABLE_POOL = Pattern(("pool",), _is_better_by_axes)
 CONVOLUTION = Pattern(_CONVOLUTIONS, _is_convolution, has_epilogue=True, absorbs=_convolution_absorbs)
 MATMUL = Pattern(("matmul",), _is_matmul, has_epilogue=True, absorbs=lambda anchor, i, x: _is_transpose(x))
+HALF_CONVOLUTION = Pattern(("half_convolution",), has_epilogue=True, absorbs=_convolution_absorbs)
+HALF_MATMUL = Pattern(
+    ("half_matmul",),
+    has_epilogue=True,
+    absorbs=lambda anchor, i, x: _is_transpose(x) and x.inputs[0].dtype == "float32",
+)
 WIDE_MATMUL = replace(MATMUL, accepts=partial(_is_matmul, dtypes=("float64", "int32", "int64")))
 BYTE_MATMUL = Pattern(("byte_matmul",), has_epilogue=True)
 ATTENTION = Pattern(("attention",), _is_attention, has_epilogue=True, views=_attention_views)

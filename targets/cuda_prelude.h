@@ -41,6 +41,12 @@ template <class T> OPSETC_INLINE void opsetc_move_quad(T *to, const T *from) {
   else *(uint *)to = *(const uint *)from;
 }
 
+template <class T> OPSETC_INLINE T opsetc_opaque(T x) {
+  if constexpr (sizeof x == 4) asm("" : "+r"(x));
+  else asm("" : "+l"(x));
+  return x;
+}
+
 #if __CUDA_ARCH__ >= 800
 /* To shared memory. What lies beyond `size` bytes is not read, and becomes 0. */
 #define OPSETC_COPY(name, cache, bytes) \

@@ -45,6 +45,7 @@ OPSETC_INLINE int opsetc_rounded_product(long x, long factor) {
 #define opsetc_multiply_add_float32(a, b, c) ((a) * (b) + (c))
 #endif
 #define opsetc_quick_exp2(x) exp2(x)
+#define opsetc_opaque(x) (x)
 #define opsetc_barrier() barrier(CLK_LOCAL_MEM_FENCE)
 #define opsetc_block_size() ((int)get_local_size(0))
 #define opsetc_move_quad(to, from) vstore4(vload4(0, from), 0, to)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
@@ -96,6 +96,14 @@ class Graph:
 
 def bodies(op: Operation) -> list[Graph]:
     return [value for value in vars(op).values() if isinstance(value, Graph)]
+
+
+def graphs_in(graph: Graph) -> Iterator[Graph]:
+    """The graph, and every body at any depth."""
+    yield graph
+    for node in graph.nodes:
+        for body in bodies(node.op):
+            yield from graphs_in(body)
 
 
 def assume_that(condition: dims.Dim, message: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, repeat
 
 from opsetc.graph import Graph
+from opsetc.passes.half_products import half_types
 from opsetc.passes.pipeline import PIPELINE
 from opsetc.passes.rewriting import Context, Declined
 from opsetc.progress import report
@@ -14,9 +15,10 @@ from opsetc.schedules import Backend
 
 def stages(graph: Graph, backend: Backend, declined: list[Declined] | None = None) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass. Each refusal of a rule is added to `declined`."""
+    types = half_types(graph) if backend.multiplies_halves else {}
     for done, stage in enumerate(PIPELINE):
         report(f"pass: {stage.name}", done, len(PIPELINE))
-        graph = stage.run(graph, Context(backend, stage.name, declined))
+        graph = stage.run(graph, Context(backend, stage.name, declined, types))
         yield stage.name, graph
 
 

@@ -12,7 +12,7 @@ from opsetc.dtypes import HALF_FLOATS
 from opsetc.graph import Graph, Node, Value, constant, dims
 from opsetc.graph.nodes import quantized_constant
 from opsetc.graph.quantized import QuantizedTensor
-from opsetc.graph.subgraph import bodies
+from opsetc.graph.subgraph import graphs_in
 from opsetc.passes import layout
 from opsetc.passes.properties import Property
 from opsetc.passes.rewriting import Context, Pass, Skip
@@ -63,10 +63,7 @@ def _rules_for(graph: Graph) -> Pass:
 
 
 def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in bodies(node.op):
-            yield from _all_nodes(body)
+    return (node for inner in graphs_in(graph) for node in inner.nodes)
 
 
 def _is_large(x: Value) -> bool:

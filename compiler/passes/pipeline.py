@@ -13,6 +13,7 @@ from opsetc.passes import (
     demand,
     fake_quantization,
     final_reshapes,
+    half_products,
     kernel_forms,
     layout,
     packed_constants,
@@ -106,4 +107,6 @@ PIPELINE = in_checked_order(
         needs=(KERNEL_FORMS,),
         leaves=(PACKED_CONSTANTS, CORE_OPS, MERGED_MOVES),
     ),
+    # No other rule knows its ops.
+    Stage("half products", half_products.round_operands, needs=(PACKED_CONSTANTS,), leaves=(CORE_OPS, MERGED_MOVES)),
 )

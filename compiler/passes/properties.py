@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from opsetc.dtypes import HALF_FLOATS
 from opsetc.graph import Graph, Node, OpKind
-from opsetc.graph.subgraph import bodies
+from opsetc.graph.subgraph import graphs_in
 from opsetc.graph.tracing import rehearsal
 from opsetc.passes.rewriting import Context, Pass, Skip
 from opsetc.relay_ops.core.conversion import Cast, Decode, Narrow
@@ -47,10 +47,7 @@ class Property:
 
 
 def _nodes(graph: Graph) -> Iterator[tuple[Graph, Node]]:
-    for node in graph.nodes:
-        yield graph, node
-        for body in bodies(node.op):
-            yield from _nodes(body)
+    return ((inner, node) for inner in graphs_in(graph) for node in inner.nodes)
 
 
 def _can_be_lowered(node: Node, backend: Backend) -> bool:

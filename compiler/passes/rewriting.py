@@ -8,7 +8,7 @@ through the rules in turn, so each rule must leave less for the rules to do. Rul
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -61,6 +61,7 @@ class Context:
     backend: Backend
     pass_name: str = ""
     declined: list[Declined] | None = None  # filled in, for whoever wants the reasons
+    half_types: Mapping[str, str] = field(default_factory=dict)  # of the model's f16 and bf16 nodes, by their names
     readers: Counter[Value] = field(default_factory=Counter)  # how many each value of the new graph will have
     running: list[Rule] = field(default_factory=list)  # each rule was set off by a node that the one before it made
 

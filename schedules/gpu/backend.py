@@ -28,6 +28,8 @@ class GpuBackend(Backend):
         Template(patterns.POOL, sliding.sliding),
         Template(patterns.CONVOLUTION, products.convolution),
         Template(patterns.MATMUL, products.matmul),
+        Template(patterns.HALF_CONVOLUTION, products.convolution),
+        Template(patterns.HALF_MATMUL, products.matmul),
         Template(patterns.ATTENTION, attention.attention),
         Template(patterns.EMBEDDING, embedding.embedding),
         Template(patterns.SOFTMAX, reduction.softmax),
@@ -51,6 +53,10 @@ class GpuBackend(Backend):
         super().__init__(options)
         self._host = host
         self.store_width = max(QUAD, host.store_width)  # any group may turn out to run there
+
+    @property
+    def multiplies_halves(self) -> bool:
+        return gpu_of(self.options).has_tensor_cores
 
     def write(self, group: Group) -> Site:
         if group.template in self.templates and not group.is_empty:

@@ -12,7 +12,7 @@ from opsetc.relay_ops.kernel import Code, Expr, Scalar, Tensor, lift, unravel
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.relay_ops.kernel.dialect import ir, tirx
 from opsetc.relay_ops.kernel.tensor import Int, Storage
-from opsetc.schedules.gpu.dialect import CDialect
+from opsetc.schedules.gpu.dialect import CDialect, call
 from opsetc.schedules.typical_sizes import typical
 from opsetc.targets import Gpu
 
@@ -88,6 +88,14 @@ class GpuCode(Code):
     def narrow(self, counter: Int) -> Int:
         return counter.astype(self.index_type) if isinstance(counter, Expr) else counter
 
+    def opaque(self, index: Int) -> Expr:
+        """An index that NVRTC must not take apart, so that constants added to it go into the instructions that use it.
+
+        It would otherwise add each to the part that a loop leaves alone, and spend a register and an addition on it.
+        """
+        value = lift(index, self.index_type)
+        return self.let(Expr(call("opsetc_opaque", value.dtype, value.tir), value.dtype, 1, [value]))
+
     # Memory
 
     def shared(self, shape: Sequence[int], dtype: str) -> Tensor:
@@ -112,6 +120,12 @@ class GpuCode(Code):
         cells = self.local([count], tensor.dtype)
         self.move(cells, 0, tensor, offset, count)
         return [cells[i] for i in range(count)]
+
+    def read_matrices(self, shared: Tensor, offset: Int) -> list[Expr]:
+        """PTX's `ldmatrix`, by a whole warp. Lane 8m + r names a quad, whose word t becomes word m of lane 4r + t."""
+        cells = self.local([QUAD], shared.dtype)
+        self.perform("opsetc_load_matrices", tirx.address_of(cells.element(0)), tirx.address_of(shared.element(offset)))
+        return [cells[i] for i in range(QUAD)]
 
     def write(self, tensor: Tensor, offset: Int, values: Sequence[Expr]) -> None:
         """The reverse of `read`."""

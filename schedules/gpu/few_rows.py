@@ -60,7 +60,8 @@ class FewRows(LayerAlgorithm):
         is_known = self.columns in COLUMNS and self.threads in THREADS and self.loads in LOADS
         is_small = self.threads <= gpu.most_threads and self.registers(layer) <= gpu.data_registers
         is_short = self.loads * _per_word(layer) * QUAD * _rows_together(layer) <= MOST_UNROLLED
-        return layer.has_float_weights and layer.rows <= MOST_ROWS and is_known and is_small and is_short
+        is_float = layer.has_float_weights and layer.dtype == "float32"
+        return is_float and layer.rows <= MOST_ROWS and is_known and is_small and is_short
 
     def registers(self, layer: Layer) -> int:
         rows, scales = _rows_together(layer), QUAD * isinstance(layer.weight_format, Codes)

@@ -214,9 +214,9 @@ class PackedWeights:
 def lanes_for(format: WeightFormat | None, is_alone: bool = False) -> int:
     """The columns of a strip. With four, threads along the depth read adjacent words, so a block needs no more columns.
 
-    But a GEMM copies f32 straight to shared memory, for which it needs whole lines.
+    But a GEMM copies floats straight to shared memory, for which it needs whole lines.
     """
-    return LINE if (format or UNPACKED) == UNPACKED and not is_alone else QUAD
+    return LINE if not (isinstance(format, Codes) or is_alone) else QUAD
 
 
 def lanes_of(layer: Layer) -> int:

@@ -15,22 +15,31 @@ from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.gemm import Tiling
 from opsetc.schedules.gpu.staging import Piece, Reader, Side
-from opsetc.schedules.gpu.tiles import as_fragments
+from opsetc.schedules.gpu.tensor_tile import MMA_WORDS, Arithmetic
 from opsetc.schedules.layer import is_unit
 
 
 def packed_side(
-    code: GpuCode, tiling: Tiling, shape: Sequence[Dim], dtype: str, matrix: Callable[[Array], Array], weights: Tensor
+    code: GpuCode,
+    tiling: Tiling,
+    shape: Sequence[Dim],
+    arithmetic: Arithmetic,
+    matrix: Callable[[Array], Array],
+    weights: Tensor,
 ) -> Side:
-    """Constants that `matrix` makes [groups, depth, columns]. They are padded to whole tiles, so no load is guarded."""
-    groups, depth, columns = map(int, shape)
-    whole = [groups, int(tiling.padded_depth(depth)), int(dims.round_up(columns, tiling.columns))]
+    """Constants that `matrix` makes [groups, depth, columns]. They are padded to whole tiles, so no load is guarded.
+
+    `shape` counts the depth in words of the left side. Where each of those holds two halves, `matrix` is twice as deep.
+    """
+    (groups, depth, columns), dtype = map(int, shape), arithmetic.sum_type
+    words, width = int(tiling.padded_depth(depth)), int(dims.round_up(columns, tiling.columns))
 
     def pack(array: Array) -> Array:
-        padded = np.pad(matrix(array).astype(dtype), [(0, 0), (0, whole[1] - depth), (0, whole[2] - columns)])
-        return as_fragments(np.ascontiguousarray(padded)) if tiling.on_tensor_cores else padded
+        given = matrix(array).astype(dtype)
+        padded = np.pad(given, [(0, 0), (0, (words - depth) * (given.shape[1] // depth)), (0, width - columns)])
+        return arithmetic.fragments(np.ascontiguousarray(padded)) if tiling.on_tensor_cores else padded
 
-    packed = code.packed(whole, dtype, pack, weights)
+    packed = code.packed([groups, words // arithmetic.right_density, width], dtype, pack, weights)
     return Side(False, lambda group, column: lambda k: [Piece(0, QUAD, packed, packed.offset([group, k, column]))])
 
 
@@ -62,15 +71,18 @@ def window_side(
     axes: Sequence[Window],
     fill: int = 0,
     convert: Callable[[Expr], Expr] | None = None,
+    tiling: Tiling | None = None,
 ) -> Side:
     """A row is a window over [batch, *spatial, channels], by taps and then by the channels of all the sources.
 
-    Outside the input and beyond the depth, `convert` is given `fill`.
+    Outside the input and beyond the depth, `convert` is given `fill`. A `tiling` may show that nothing lies beyond.
     """
     samples, padded = sources_of(0), [i for i, axis in enumerate(axes) if axis.is_padded]
     extents = [samples[0].shape[0], *(axis.count for axis in axes)]
     depths = [*(axis.kernel for axis in axes), sum(x.shape[-1] for x in samples)]
     count = QUAD if all(is_unit(x.strides[-1]) and x.shape[-1] % QUAD == 0 for x in samples) else 1
+    depth = dims.product(depths)
+    is_whole = bool(tiling and tiling.padded_depth(depth) == depth)
 
     def reader(group: Int, row: Expr) -> Reader:
         sources = sources_of(group)
@@ -83,14 +95,38 @@ def window_side(
                 *taps, channel = code.indices(k + i, depths)
                 reach = [tap * axis.dilation for tap, axis in zip(taps, axes)]
                 inside = is_inside([a + b for a, b in zip(corner, reach)], sources[0].shape[1:], padded)
+                inside = inside if is_whole else (k + i < depth) & inside
                 first: Dim = 0
                 for source, start in zip(sources, starts):
                     own = channel - first
                     is_own = is_inside([own], source.shape[-1:], [0] * (len(sources) > 1))
                     offset = start + source.offset([0, *reach, own])
-                    yield Piece(i, count, source, offset, (k + i < dims.product(depths)) & inside, is_own)
+                    yield Piece(i, count, source, offset, inside, is_own)
                     first += source.shape[-1]
 
         return read
 
     return Side(True, reader, fill, convert)
+
+
+def converted_sources(
+    code: GpuCode, sources_of: Callable[[Int], list[Tensor]], groups: Dim, arithmetic: Arithmetic
+) -> Callable[[Int], list[Tensor]]:
+    """A kernel that rounds or splits each f32 once, for tensor cores. It joins the sources, and pads their channels."""
+    samples = sources_of(0)
+    pixels, channels = samples[0].shape[:-1], padded_channels(sum(int(x.shape[-1]) for x in samples), arithmetic)
+    words = code.temporary([groups, *pixels, channels if arithmetic.is_split else channels // 2], "float32")
+    side, rows = window_side(code, sources_of, [Window(n, 1) for n in pixels[1:]]), dims.product(pixels)
+    lines = words.view([groups, rows, words.shape[-1]])
+    for group, row, number in code.each(groups, rows, channels // (2 * QUAD)):
+        read = side.reader(group, code.let(row))
+        floats = [x for i in (0, QUAD) for x in side.gathered(code, list(read(code.let(2 * QUAD * number + i))))]
+        start = QUAD * number + (number // 2 * MMA_WORDS if arithmetic.is_split else 0)
+        for i, part in enumerate(arithmetic.parts(code, floats)):
+            code.write(lines, lines.offset([group, row, start + i * MMA_WORDS]), part)
+    return lambda group: [words.at(group)]
+
+
+def padded_channels(channels: int, arithmetic: Arithmetic) -> int:
+    """To whole quads of words, or to a fragment of high parts and one of low parts."""
+    return int(dims.round_up(channels, 2 * (MMA_WORDS if arithmetic.is_split else QUAD)))

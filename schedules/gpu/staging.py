@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -41,7 +41,9 @@ class Staging(Protocol):
 class Source(Protocol):
     """A `Side`, or an operand that has its own way into shared memory."""
 
-    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int) -> Staging: ...
+    def stager(
+        self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int, spacing: int = 0
+    ) -> Staging: ...
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,16 @@ class Side:
     fill: int = 0  # what padding reads as
     convert: Callable[[Expr], Expr] | None = None
 
-    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int) -> Stager:
-        return Stager(code, self, group, corner, buffers, threads)
+    def gathered(self, code: GpuCode, pieces: Sequence[Piece]) -> list[Expr]:
+        """A quad, in registers."""
+        cells = code.holding([self.fill] * QUAD, pieces[0].source.dtype)
+        for x in pieces:
+            with code.when(lift(x.is_inside, "bool") & x.is_chosen):
+                code.move(cells, x.first, x.source, x.offset, x.count)
+        return [self.convert(cells[i]) if self.convert else cells[i] for i in range(QUAD)]
+
+    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int, spacing: int = 0) -> Stager:
+        return Stager(code, self, group, corner, buffers, threads, spacing)
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class Slice:
     extent: int
     depth: int
     along_depth: bool
+    spacing: int = 0  # of four depths that a warp reads at once, if it does. Quads the other way are then swizzled too.
 
     def position_of(self, slot: Int) -> Int:
         return slot % (self.extent // QUAD) * QUAD + slot // (self.extent // QUAD)
@@ -81,13 +92,18 @@ class Slice:
         quad = lift(swizzle, self.code.index_type) ^ quad
         return slot * self.depth + quad * QUAD + (later - later % BANK_QUADS) * self.depth
 
+    def offset_across(self, number: Int, k: Int) -> Int:
+        """Of that quad along the rows or columns."""
+        spread = lift(number, self.code.index_type) ^ (k // self.spacing % 4 * 2) if self.spacing else number
+        return spread * QUAD + k * self.extent
+
     def read(self, offset: Int) -> list[Expr]:
         return self.code.read(self.cells, offset, QUAD)
 
-    def square(self, number: Expr, later: int, k: int) -> list[list[Expr]]:
+    def square(self, number: Int, later: int, k: Int) -> list[list[Expr]]:
         """Four depths from `k`, of the four rows or columns from `4 * (number + later)`."""
         if not self.along_depth:
-            return [self.read(number * QUAD + (later * QUAD + (k + i) * self.extent)) for i in range(QUAD)]
+            return [self.read(self.offset_across(number, k) + (later * QUAD + i * self.extent)) for i in range(QUAD)]
         lines = [self.read(self.offset(number, later + i * self.extent // QUAD, k // QUAD)) for i in range(QUAD)]
         return [list(values) for values in zip(*lines)]
 
@@ -95,48 +111,56 @@ class Slice:
 class Stager:
     """Brings one side's slices into shared memory: asynchronously if the GPU can, or else by way of registers."""
 
-    def __init__(self, code: GpuCode, side: Side, group: Int, corner: Int, buffers: Tensor, threads: int) -> None:
-        self.code, self.side, self.buffers = code, side, buffers
+    def __init__(
+        self, code: GpuCode, side: Side, group: Int, corner: Int, buffers: Tensor, threads: int, spacing: int = 0
+    ) -> None:
+        self.code, self.side, self.buffers, self.spacing = code, side, buffers, spacing
         self.extent, self.depth = map(int, buffers.shape[1:])
         is_async = code.gpu.copies_async and not side.convert and not side.fill
         line, layout = (self.depth if side.along_depth else self.extent) // QUAD, self.slice(0)
         outer, inner = code.let(code.thread // line), code.let(code.thread % line)
-        self.quads = []  # of this thread: how to read it, its depth in a slice, and its offset there
+        self.k = inner * QUAD if side.along_depth else outer  # the depth of this thread's first quad in a slice
+        self.starts: dict[int, Int] = {}  # offsets in a slice, from which those of its quads differ by constants
+        self.quads = []  # how to read each, how much deeper it lies, its start, and that constant
         for first in range(0, self.extent * self.depth // QUAD, threads):
+            later, across = divmod(first, line)
             if side.along_depth:
-                position, k = layout.position_of(outer + first // line), inner * QUAD
-                offset = layout.offset(outer, first // line, inner)
+                position, deeper, start = layout.position_of(outer + later), 0, later % BANK_QUADS
+                offset, constant = layout.offset(outer, start, inner), (later - start) * self.depth
             else:
-                position, k = (inner + first % line) * QUAD, outer + first // line
-                offset = (code.thread + first) * QUAD
-            self.quads.append((side.reader(group, code.let(corner + position)), k, code.index(offset)))
+                position, deeper, start = (inner + across) * QUAD, later, later % (4 * spacing or 1)
+                offset, constant = layout.offset_across(inner, outer + start), (first - start * line) * QUAD
+            if start not in self.starts:
+                self.starts[start] = code.index(offset)
+            self.quads.append((side.reader(group, code.let(corner + position)), deeper, start, constant))
         self.fetched = None if is_async else code.local([len(self.quads), QUAD], buffers.dtype)
 
     def slice(self, buffer: Int) -> Slice:
-        return Slice(self.code, self.buffers.at(buffer).flat, self.extent, self.depth, self.side.along_depth)
+        cells = self.buffers.at(buffer).flat
+        return Slice(self.code, cells, self.extent, self.depth, self.side.along_depth, self.spacing)
 
     def fetch(self, number: Int, buffer: Int) -> None:
         """Start reading that slice. It is in `buffer` after `stage`, a wait for copies, and a barrier."""
-        code, target = self.code, self.slice(buffer).cells
-        for n, (read, k, offset) in enumerate(self.quads):
-            pieces = list(read(code.let(number * self.depth + k)))
+        code, first = self.code, self.code.opaque(number * self.depth + self.k)
+        targets = {} if self.fetched else self._targets(buffer)
+        for n, (read, deeper, start, constant) in enumerate(self.quads):
+            pieces = list(read(code.let(first + deeper)))
             if self.fetched:
-                for i, value in enumerate(self._gathered(pieces)):
+                for i, value in enumerate(self.side.gathered(code, pieces)):
                     self.fetched[n, i] = value
                 continue
             for x in pieces:
                 with code.when(x.is_chosen):
-                    code.copy_async(target, offset + x.first, x.source, x.offset, x.count, x.is_inside)
+                    code.copy_async(targets[start], constant + x.first, x.source, x.offset, x.count, x.is_inside)
 
     def stage(self, buffer: Int) -> None:
-        for n, (_, _, offset) in enumerate(self.quads):
-            if self.fetched:
-                values = [self.fetched[n, i] for i in range(QUAD)]
-                self.code.write(self.slice(buffer).cells, offset, values)
+        if self.fetched:
+            targets = self._targets(buffer)
+            for n, (_, _, start, constant) in enumerate(self.quads):
+                self.code.write(targets[start], constant, [self.fetched[n, i] for i in range(QUAD)])
 
-    def _gathered(self, pieces: list[Piece]) -> list[Expr]:
-        cells = self.code.holding([self.side.fill] * QUAD, pieces[0].source.dtype)
-        for x in pieces:
-            with self.code.when(lift(x.is_inside, "bool") & x.is_chosen):
-                self.code.move(cells, x.first, x.source, x.offset, x.count)
-        return [self.side.convert(cells[i]) if self.side.convert else cells[i] for i in range(QUAD)]
+    def _targets(self, buffer: Int) -> dict[int, Tensor]:
+        size = self.extent * self.depth
+        return {
+            x: self.buffers.view([size], None, self.code.opaque(buffer * size + at)) for x, at in self.starts.items()
+        }

@@ -1,4 +1,4 @@
-"""The right operand of a GPU's GEMM, from weights in strips. It reaches shared memory as f32."""
+"""The right operand of a GPU's GEMM, from weights in strips."""
 
 from __future__ import annotations
 
@@ -14,14 +14,21 @@ from opsetc.schedules.layer import Product
 from opsetc.schedules.weight_formats import UNPACKED
 
 
-def strips_side(code: GpuCode, product: Product, tiling: Tiling) -> Source:
+def strips_side(code: GpuCode, product: Product, tiling: Tiling, as_words: bool = False) -> Source:
+    """It reaches shared memory as f32, unless tensor cores take its words as they are."""
     weights = packed_weights(code, product)
-    side = UnpackingSide(weights, tiling.padded_depth(weights.depth) != weights.depth, weights.columns % tiling.columns)
-    if weights.format != UNPACKED:
+    terms = weights.per_word if as_words else 1  # in a word of a slice
+    side = UnpackingSide(
+        weights, weights.depth % (tiling.depth * tiling.splits * terms), weights.columns % tiling.columns
+    )
+    if weights.format != UNPACKED and not as_words:
         return side
 
     def reader(group: Int, column: Expr) -> Reader:
-        return lambda k: [Piece(0, QUAD, weights.words, weights.offset(group, column, k), side.holds(column, k))]
+        def read(k: Expr) -> list[Piece]:
+            return [Piece(0, QUAD, weights.words, weights.offset(group, column, k), side.holds(column, k * terms))]
+
+        return read
 
     return Side(False, reader)
 
@@ -29,16 +36,18 @@ def strips_side(code: GpuCode, product: Product, tiling: Tiling) -> Source:
 @dataclass(frozen=True)
 class UnpackingSide:
     weights: PackedWeights
-    ends_in_a_slice: bool
+    ragged_depth: int
     ragged_columns: int
 
     def holds(self, column: Expr, k: Expr) -> Expr:
         """Strips are not padded to whole tiles, since they serve any."""
-        in_depth = k < self.weights.depth if self.ends_in_a_slice else True
+        in_depth = k < self.weights.depth if self.ragged_depth else True
         return lift(column < self.weights.columns if self.ragged_columns else True, "bool") & in_depth
 
-    def stager(self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int) -> Unpacker:
-        return Unpacker(self, group, corner, buffers, threads)
+    def stager(
+        self, code: GpuCode, group: Int, corner: Int, buffers: Tensor, threads: int, spacing: int = 0
+    ) -> Unpacker:
+        return Unpacker(self, group, corner, buffers, threads, spacing)
 
 
 class Unpacker:
@@ -48,8 +57,10 @@ class Unpacker:
     Beyond the depth it may give any finite weights, which meet the other side's zeros.
     """
 
-    def __init__(self, side: UnpackingSide, group: Int, corner: Int, buffers: Tensor, threads: int) -> None:
-        self.side, self.group, self.corner, self.buffers = side, group, corner, buffers
+    def __init__(
+        self, side: UnpackingSide, group: Int, corner: Int, buffers: Tensor, threads: int, spacing: int
+    ) -> None:
+        self.side, self.group, self.corner, self.buffers, self.spacing = side, group, corner, buffers, spacing
         self.extent, self.depth = map(int, buffers.shape[1:])
         self.code, line, narrow = side.weights.code, self.extent // QUAD, side.weights.depth_type
         self.count = min(side.weights.run, self.depth, self.depth * line // threads)  # channels that go together
@@ -61,7 +72,7 @@ class Unpacker:
         self.first = self.code.variable(0, narrow)  # the depth at which the fetched slice starts
 
     def slice(self, buffer: Int) -> Slice:
-        return Slice(self.code, self.buffers.at(buffer).flat, self.extent, self.depth, False)
+        return Slice(self.code, self.buffers.at(buffer).flat, self.extent, self.depth, False, self.spacing)
 
     def fetch(self, number: Int, buffer: Int) -> None:
         self.first.set(lift(number).astype(self.first.dtype) * self.depth)
@@ -71,6 +82,7 @@ class Unpacker:
                 self.side.weights.load(raw, self.group, column, k)
 
     def stage(self, buffer: Int) -> None:
+        target = self.slice(buffer)
         for k, column, raw in self.parts:
             for i, quad in enumerate(self.side.weights.weights(raw, self.first + k, self.count)):
-                self.code.write(self.slice(buffer).cells, (k + i) * self.extent + column, quad)
+                self.code.write(target.cells, target.offset_across(column // QUAD, k + i), quad)

@@ -19,7 +19,7 @@ from opsetc.relay_ops.kernel import Expr, minimum, select
 from opsetc.relay_ops.kernel.tensor import Int, contiguous_strides, dot
 from opsetc.schedules.gpu.code import QUAD, WARP, GpuCode
 from opsetc.schedules.gpu.costs import LayerAlgorithm, Work, streaming
-from opsetc.schedules.gpu.gemm import Block, Gemm, Tiling, store_in
+from opsetc.schedules.gpu.gemm import FLOATS, Block, Gemm, Tiling, store_in
 from opsetc.schedules.gpu.sides import matrix_side, packed_side, window_side
 from opsetc.schedules.gpu.site import GpuSite, gpu_of
 from opsetc.schedules.gpu.staging import Reader
@@ -153,12 +153,12 @@ class WinogradKernel:
         code, choice, product, columns = self.code, self.choice, self.product, self.product.columns
         left = matrix_side(code, self.inputs.at)
         shape = [self.points, self.depth, columns]
-        right = packed_side(code, choice, shape, "float32", self._transform_weights, product.weights)
+        right = packed_side(code, choice, shape, FLOATS, self._transform_weights, product.weights)
         gemm = Gemm(self.points, self.tiles, columns, self.depth, left, right, store_in(code, self.outputs), QUAD)
         stages, team = choice.stages(code.gpu, -(-self.depth // choice.depth)), min(choice.rows, WARP)
         resident = choice.resident(code, product.layer.depth, stages)
         for point, *place in code.blocks(self.points, *choice.grid(gemm), threads=choice.threads, resident=resident):
-            block, found = Block(code, choice, "float32", stages, place), code.variable(0, "int32")
+            block, found = Block(code, choice, gemm.arithmetic, stages, place), code.variable(0, "int32")
             for first in range(0, choice.rows, team):
                 found.set(found | self.methods[minimum(block.top + first + code.thread % team, self.tiles - 1)])
             methods = code.across(found, operator.or_, team)
@@ -185,7 +185,7 @@ class WinogradKernel:
             return product.by_taps(weights).reshape(1, depth, -1)
 
         tiling = replace(self.choice, splits=self.direct_shape[0])
-        right = packed_side(code, tiling, [1, depth, product.columns], "float32", matrix, product.weights)
+        right = packed_side(code, tiling, [1, depth, product.columns], FLOATS, matrix, product.weights)
         return replace(gemm, depth=depth, left=replace(windows, reader=reader), right=right)
 
     def transform_outputs(self) -> None:

@@ -22,7 +22,7 @@ def candidate_modules(model, algorithm, target="host", precision="f32", count=1,
     graph = optimised(model, options)
     (workload,), _ = find_workloads(graph, options)
     wanted = {"algorithm": algorithm, **(where or {})}
-    space = [setting for setting in workload.candidates if wanted.items() <= setting.items()]
+    space = [setting for setting in workload.candidates if all(setting.get(name, 0) == x for name, x in wanted.items())]
     assert space, f"{workload.key} has no setting with {wanted}"
     for setting in random.Random(seed).sample(space, min(count, len(space))):
         module = opsetc.Module(Build(model, graph, replace(options, choices={workload.key: setting}), 2))

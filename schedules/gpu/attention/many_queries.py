@@ -21,7 +21,7 @@ from opsetc.schedules.gpu.attention.results import Results
 from opsetc.schedules.gpu.attention.skipping import keys_to_visit
 from opsetc.schedules.gpu.attention.tiles import PlainTile, TensorTile
 from opsetc.schedules.gpu.attention.tiling import Tiling, best_tiling
-from opsetc.schedules.gpu.tiles import MMA_DEPTH
+from opsetc.schedules.gpu.tensor_tile import MMA_DEPTH
 from opsetc.schedules.long_products import LONGEST_PLAIN_DEPTH, PIECE, may_be_long
 
 _Bring: TypeAlias = Callable[[Expr, Int, Expr], AbstractContextManager[None]]  # (first key, slice, buffer)

@@ -12,7 +12,7 @@ from opsetc.schedules.gpu.attention.operands import Operands
 from opsetc.schedules.gpu.attention.panels import pair_of
 from opsetc.schedules.gpu.attention.tiling import Tiling
 from opsetc.schedules.gpu.code import QUAD, WARP
-from opsetc.schedules.gpu.tiles import MMA_COLUMNS, MMA_DEPTH, MMA_ROWS
+from opsetc.schedules.gpu.tensor_tile import MMA_COLUMNS, MMA_DEPTH, MMA_ROWS
 
 UNROLLED_DEPTH = 16
 

@@ -12,7 +12,7 @@ from opsetc.schedules.gpu.attention.operands import Operands
 from opsetc.schedules.gpu.attention.panels import Panel
 from opsetc.schedules.gpu.code import QUAD, WARP
 from opsetc.schedules.gpu.costs import Work, cycles_of, resident_blocks, streaming
-from opsetc.schedules.gpu.tiles import MMA_DEPTH
+from opsetc.schedules.gpu.tensor_tile import MMA_DEPTH
 from opsetc.schedules.long_products import may_be_long
 from opsetc.schedules.typical_sizes import typical
 

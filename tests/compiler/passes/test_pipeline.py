@@ -76,7 +76,8 @@ def around_each_pass(model):
     return zip(PIPELINE, graphs, graphs[1:])
 
 
-@pytest.mark.parametrize("stage", PIPELINE, ids=lambda stage: stage.name)
+# What the pass for half products does depends on the model, and needs a GPU; the tests of tensor cores cover it.
+@pytest.mark.parametrize("stage", [x for x in PIPELINE if x.name != "half products"], ids=lambda stage: stage.name)
 def test_a_pass_makes_true_what_was_not(stage):
     before, after = next(graphs for x, *graphs in around_each_pass(WORK[stage.name]()) if x is stage)
     assert not all(x.holds(before, BACKEND) for x in stage.leaves)

@@ -67,6 +67,7 @@ template <class T> static inline void opsetc_move_quad(T *to, const T *from) {
   else *(uint *)to = *(const uint *)from;
 }
 
+#define opsetc_opaque(x) (x)
 #define opsetc_copy_word(to, from, size) stand_in_copy(to, from, 4, size)
 #define opsetc_copy_quad(to, from, size) stand_in_copy(to, from, 16, size)
 #define opsetc_copy_quad_once opsetc_copy_quad

@@ -28,7 +28,7 @@ from opsetc.lowering.program import Program
 from opsetc.lowering.wasm_file import link_wasm
 from opsetc.lowering.weights_object import weights_object
 from opsetc.progress import report
-from opsetc.runtime.header import FUNCTIONS
+from opsetc.runtime.header import functions_of
 from opsetc.runtime.library import Library, is_foreign
 from opsetc.runtime.library_file import FORMAT_VERSION, names_archive
 from opsetc.schedules import Options
@@ -110,6 +110,7 @@ class Build:
             "variables": list(driver.variables),
             "state_grows": driver.state_grows,
             "has_loops": driver.has_loops,
+            **({"takes_streams": True} if options.gpu and options.gpu.api == "cuda" else {}),
             "arena_bytes": driver.arena.size,
             "kernels": driver.launches,
         }
@@ -139,13 +140,14 @@ class Build:
             folder = Path(name)
             for label, description in self._descriptions().items():
                 (folder / f"description{label}.json").write_text(json.dumps({"name": prefix, **description}))
-            (folder / "driver.c").write_text(self._source + interface_source(prefix))
+            functions = functions_of(self.variants[-1])
+            (folder / "driver.c").write_text(self._source + interface_source(prefix, "enqueue" in functions))
             (folder / "runtime.o").write_bytes(runtime_object(self._cpu))
             # The driver only passes numbers along, and optimising it would take longer than linear time.
             options = ["-O0", "-fno-stack-protector", "-Wno-c23-extensions", "-I", str(RUNTIME)]
             run_compiler(self._cpu, [*options, "-c", "driver.c", "-o", "driver.o"], folder)
             objects = ["driver.o", "runtime.o", *self._objects, "../weights.o"]
-            exports = [f"{prefix}_{x}" for x in FUNCTIONS]
+            exports = [f"{prefix}_{x}" for x in functions]
             if self._cpu.system.object_format == "wasm":
                 description = {"name": prefix, **self.description}
                 yield link_wasm(self._cpu, objects[:-1], self._folder / "weights.o", description, folder)

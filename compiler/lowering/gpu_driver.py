@@ -2,33 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from opsetc.dtypes import item_size
-from opsetc.graph import Node, OpKind, TensorType, Value
+from opsetc.dtypes import Array, item_size
+from opsetc.graph import Graph, Node, OpKind, TensorType, Value
 from opsetc.graph.tracing import describe
 from opsetc.lowering.c_text import integer_array, integer_type
 from opsetc.lowering.driver import Driver, failure_message
+from opsetc.lowering.gpu_state_kernels import state_kernels
 from opsetc.lowering.kernel_cache import KernelCache
 from opsetc.lowering.launcher import Place
-from opsetc.lowering.memory import Weights
+from opsetc.lowering.memory import Block, Weights, aligned
 from opsetc.lowering.plan import Plan, Step
 from opsetc.relay_ops import Op
 from opsetc.relay_ops.core.state import AppendState
 from opsetc.relay_ops.kernel.code import Kernel
 from opsetc.relay_ops.kernel.tensor import Storage
 from opsetc.schedules.gpu.code import GpuCode
+from opsetc.schedules.gpu.site import gpu_of
 
 
 class GpuDriver(Driver):
-    WEIGHTS, PREPARE_OUTPUT = "opsetc_gpu_weights(context)", "opsetc_gpu_output"
+    PREPARE_OUTPUT = "opsetc_gpu_output"
 
     def __init__(self, kernel_cache: KernelCache, weights: Weights, label: str = "") -> None:
         super().__init__(kernel_cache, weights, label)
         self.gpu_kernels: dict[Kernel, int] = {}  # by their numbers; `kernels` holds the host's
         self.checks: list[str] = []  # the message for each flag
-        self.staging_count = 0
+        self.staging_count = self.first_state_kernel = 0
+        # The most bytes of any tensor at each offset, by which the runtime fits them to a device's largest buffer.
+        self.weight_layout: dict[int, int] = {}
+        self.arena_layout: dict[int, int] = {}
+
+    def write_model(self, graph: Graph, input_names: Sequence[str]) -> None:
+        super().write_model(graph, input_names)
+        self.first_state_kernel = len(self.gpu_kernels)
+        for kernel in state_kernels(gpu_of(self._kernel_cache.backend.options)) if self.grows_in_place else ():
+            self.gpu_kernels[kernel] = len(self.gpu_kernels)
+
+    def _in_arena(self, block: Block) -> str:
+        self.arena_layout[block.offset] = max(self.arena_layout.get(block.offset, 0), block.size)
+        return f"opsetc_gpu_arena(context, {block.offset})"
+
+    def _in_weights(self, array: Array) -> str:
+        offset = self._weights.add(array)  # an empty array shares that of the next
+        self.weight_layout[offset] = max(self.weight_layout.get(offset, 0), aligned(max(array.nbytes, 1)))
+        return f"opsetc_gpu_weights(context, {offset})"
 
     def _note_result(self, plan: Plan, value: Value, place: Place) -> None:
         """A verdict, such as that on an embedding's indices, is checked on the GPU: waiting would rule out a graph."""
@@ -50,11 +70,6 @@ class GpuDriver(Driver):
         self.c.line(f"TRY(opsetc_gpu_read(context, &{value}, {pointer} + {position * size}, {size}));")
         return value
 
-    def _on_host(self, pointer: str, size: str) -> str:
-        copy, self.staging_count = self.c.variable("0", "char *"), max(self.staging_count, 1)
-        self.c.line(f"TRY(opsetc_gpu_stage(context, 0, {pointer}, {size}, &{copy}));")
-        return copy
-
     def _write(self, pointer: str, dtype: str, value: str, position: int = 0) -> None:
         self.c.line(
             f"opsetc_gpu_write(context, {pointer} + {position * item_size(dtype)}, {value}, {item_size(dtype)});"
@@ -74,9 +89,7 @@ class GpuDriver(Driver):
         for index, storage in enumerate(x for x in step.entry.storages if x.kind != "scratch"):
             value = storage.value and step.binding[storage.value]
             if storage.pack or (value and value.foldable and not value.node):
-                pointers[storage] = (
-                    f"({Driver.WEIGHTS} + {self._weights.add(value.array() if value else self._packed(step, storage))})"
-                )
+                pointers[storage] = super()._in_weights(value.array() if value else self._packed(step, storage))
                 continue
             is_result = value in step.node.outputs
             pointers[storage] = self.c.variable("0", "char *")

@@ -51,7 +51,7 @@ class GpuKernels:
         cuda = compile_cuda(prelude(self._gpu) + source, self._gpu)
         return "\n".join([source, cuda.ptx.decode(), re.sub(r"(?m)^", "// ", cuda.log.strip())])
 
-    def declarations(self, weight_bytes: int) -> str:
+    def declarations(self) -> str:
         """C that defines `gpu_program`."""
         count, driver = len(self.modules), self._driver
         images = "".join(f"extern const char opsetc_binary_{i}[], opsetc_text_{i}[];\n" for i in range(count))
@@ -64,13 +64,14 @@ class GpuKernels:
         )
         checks = "".join(f"{string_literal(message)}, " for message in driver.checks)
         counts = (count, len(driver.gpu_kernels), len(driver.checks), driver.staging_count, self._gpu.capability)
+        layouts = ", ".join(map(_layout, (driver.weight_layout, driver.arena_layout)))
         return (
             f'#include "gpu.h"\n#pragma GCC visibility push(hidden)\n{images}#pragma GCC visibility pop\n'
             f"static const opsetc_gpu_module gpu_modules[] = {{{modules}{{0}}}};\n"
             f"static const opsetc_gpu_kernel gpu_kernels[] = {{\n{kernels}  {{0}}}};\n"
             f"static const char *const gpu_checks[] = {{{checks}0}};\n"
             "static const opsetc_gpu_program gpu_program = {gpu_modules, gpu_kernels, gpu_checks, "
-            f"{', '.join(map(str, counts))}, &addresses.weights, {weight_bytes}}};\n"
+            f"{', '.join(map(str, counts))}, {driver.first_state_kernel}, &addresses.weights, {layouts}}};\n"
         )
 
     def write_objects(self, host: Cpu, folder: Path) -> list[Path]:
@@ -100,6 +101,12 @@ class GpuKernels:
         run_compiler(host, ["-c", "gpu_kernels.s", "-o", "gpu_kernels.o"], folder)
         (folder / "gpu.o").write_bytes(_runtime_object(host, self._gpu.api))
         return [folder / "gpu_kernels.o", folder / "gpu.o"]
+
+
+def _layout(sizes: Mapping[int, int]) -> str:
+    """An `opsetc_gpu_layout`."""
+    blocks = "".join(f"{{{offset}, {size}}}, " for offset, size in sorted(sizes.items()))
+    return f"{{(const opsetc_gpu_block[]){{{blocks}{{0}}}}, {len(sizes)}}}"
 
 
 def prelude(gpu: Gpu) -> str:

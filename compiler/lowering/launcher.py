@@ -35,8 +35,6 @@ Memory: TypeAlias = Block | int  # in the arena, or a slot
 
 
 class Launcher:
-    WEIGHTS = "weights"  # as C
-
     def __init__(self, weights: Weights, label: str) -> None:
         self.c, self.arena, self.slots = Function(), Arena(), Slots()
         self.kernels: dict[Kernel, str] = {}
@@ -59,12 +57,18 @@ class Launcher:
     def _take(self, size: Dim) -> tuple[str, Memory]:
         if isinstance(size, int):
             block = self.arena.take(size)
-            return f"(arena + {block.offset})", block
+            return self._in_arena(block), block
         slot = self.slots.take()
         self._expect(slot, size)
         if self.c.is_new((slot, size, self._swaps)):  # slots only grow, and each layer of a model asks for the same
             self._reserve(slot, self.c.dim(size))
         return f"slots[{slot}].data", slot
+
+    def _in_arena(self, block: Block) -> str:
+        return f"(arena + {block.offset})"
+
+    def _in_weights(self, array: Array) -> str:
+        return f"(weights + {self._weights.add(array)})"
 
     def _expect(self, slot: int, size: Dim) -> None:
         self.slot_bytes[slot] = max(self.slot_bytes[slot], set_aside(size))
@@ -79,7 +83,7 @@ class Launcher:
 
     def _constant(self, value: Value) -> str:
         if value not in self._constants:
-            self._constants[value] = f"({self.WEIGHTS} + {self._weights.add(value.array())})"
+            self._constants[value] = self._in_weights(value.array())
         return self._constants[value]
 
     def _copy(self, destination: str, source: Place, dtype: str) -> None:
@@ -90,10 +94,6 @@ class Launcher:
     def _read(self, pointer: str, dtype: str, position: int = 0) -> str:
         """An expression for an element of a tensor."""
         return f"(({integer_type(dtype)} *){pointer})[{position}]"
-
-    def _on_host(self, pointer: str, size: str) -> str:
-        """Where the driver can read that many bytes of a tensor."""
-        return pointer
 
     def _write(self, pointer: str, dtype: str, value: str, position: int = 0) -> None:
         self.c.line(f"(({integer_type(dtype)} *){pointer})[{position}] = {value};")
@@ -131,7 +131,7 @@ class Launcher:
             if storage.value:
                 pointers[storage] = pointer_of(step.binding[storage.value])
             elif storage.pack:
-                pointers[storage] = f"({self.WEIGHTS} + {self._weights.add(self._packed(step, storage))})"
+                pointers[storage] = self._in_weights(self._packed(step, storage))
             elif storage.kind == "temporary":
                 pointers[storage], memory = self._take(storage.size * item_size(storage.dtype))
                 temporaries.append(memory)

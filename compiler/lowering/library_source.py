@@ -49,6 +49,14 @@ void {0}_set_interrupt(opsetc_context *c, int (*stop)(void *), void *data) {{ op
 const char *{0}_describe(void) {{ return chosen()->description; }}
 """
 
+_STREAM_INTERFACE = """
+int {0}_enqueue(opsetc_context *c, const opsetc_tensor *in, opsetc_tensor *out, void *stream) {{
+  return opsetc_enqueue(c, in, out, stream);
+}}
+int {0}_wait(opsetc_context *c) {{ return opsetc_wait(c); }}
+int {0}_pending(opsetc_context *c) {{ return opsetc_pending(c); }}
+"""
+
 
 class ProgramText(NamedTuple):
     """All that the library's C needs of a program, which itself holds on to a graph and its arrays."""
@@ -79,9 +87,9 @@ def library_source(
     )
 
 
-def interface_source(prefix: str) -> str:
+def interface_source(prefix: str, takes_streams: bool) -> str:
     """The exported functions, which follow `library_source`."""
-    return _INTERFACE.format(prefix)
+    return (_INTERFACE + _STREAM_INTERFACE * takes_streams).format(prefix)
 
 
 def _variant(program: Program, label: str, threads: int | None) -> str:

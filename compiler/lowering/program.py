@@ -37,7 +37,7 @@ class Program:
         driver.write_model(graph, input_names)
         self.gpu_kernels = GpuKernels(driver, options.gpu) if options.gpu and isinstance(driver, GpuDriver) else None
         self.backend = ("&opsetc_gpu_backend", "&gpu_program") if options.gpu else ("0", "0")  # ends an `opsetc_model`
-        parts = [self.gpu_kernels.declarations(weights.size)] if self.gpu_kernels else []
+        parts = [self.gpu_kernels.declarations()] if self.gpu_kernels else []
         self._symbols = {x: name_by_content(x.function) if kept else name for x, name in driver.kernels.items()}
         parts += [_entry_point(kernel, name, self._symbols[kernel]) for kernel, name in driver.kernels.items()]
         self.source = "".join([*parts, driver.preparation.source(f"prepare{label}"), driver.c.source(f"run{label}")])

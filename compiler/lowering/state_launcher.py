@@ -10,7 +10,7 @@ from opsetc.graph import Dim, Node, Value, require
 from opsetc.graph.tracing import named
 from opsetc.lowering.c_text import byte_count, integer_array, string_literal
 from opsetc.lowering.launcher import Launcher, Place, set_aside
-from opsetc.lowering.memory import Weights
+from opsetc.lowering.memory import ALIGNMENT, Block, Weights
 from opsetc.relay_ops.core.state import AppendState, LoadState, ReadState, StateSizes, StoreState
 
 
@@ -20,7 +20,7 @@ class StateLauncher(Launcher):
         self.variables: dict[str, int] = {}
         # What a context sets aside when it is made, so that static variables allocate nothing in a run.
         self.variable_bytes: dict[str, int] = defaultdict(int)
-        self.state_grows = False
+        self.state_grows = self.grows_in_place = False
         self._variable_types: dict[str, tuple[int, str]] = {}
 
     def _from_state(self, node: Node, allocate: Callable[[Value], str]) -> list[Place]:
@@ -31,16 +31,21 @@ class StateLauncher(Launcher):
         if isinstance(op, StateSizes):
             self.state_grows = True
             own = [f"({variable}->is_set ? {size} : 0)" if axis in op.axes else "0" for axis, size in enumerate(sizes)]
-            return [Place("arena", own)]
+            return [Place(self._in_arena(Block(0, ALIGNMENT)), own)]
         self._load(op.variable_id, value, op.shape if isinstance(op, LoadState) else value.shape)
         pointer = f"{variable}->value.memory.data"
         if isinstance(op, ReadState) and op.growing_axis is not None:
-            pointer = allocate(value)
+            pointer, self.grows_in_place = allocate(value), True
             arguments = f"{variable}, {value.rank}, {item_size(value.dtype)}, {op.growing_axis}, {pointer}"
             self.c.line(f"opsetc_pack(context, {arguments});")
         is_set, _kept_for_good = self._take(1)
         self._write(is_set, "bool", f"{variable}->is_set")
         return [Place(pointer, sizes), Place(is_set, [])]
+
+    def _scalar(self, value: Value, pointer: str) -> str:
+        if isinstance(value.op, LoadState | ReadState) and value.index == 1:
+            return f"{self._variable(value.op.variable_id)}->is_set"
+        return super()._scalar(value, pointer)
 
     def _store_state(self, node: Node, source: Place) -> str:
         assert isinstance(node.op, StoreState)
@@ -59,10 +64,11 @@ class StateLauncher(Launcher):
         variable, size = self._variable(op.variable_id), item_size(new.dtype)
         before, after = (op.resized(new, length) for length in lengths.ints())
         self._load(op.variable_id, buffer, before)
+        self.grows_in_place = True
         arguments = f"{new.rank}, {self._list(after)}, {size}, {op.axis}, {self.c.dim(buffer.shape[op.axis])}"
         self.c.line(f"TRY(opsetc_grow(context, {variable}, {arguments}));")
         for x in positions if new.size != 0 else ():
-            listed, count = self._on_host(place_of(x).pointer, self.c.dim(x.nbytes)), self.c.dim(new.shape[op.axis])
+            listed, count = place_of(x).pointer, self.c.dim(new.shape[op.axis])
             self.c.line(f"TRY(opsetc_back_up(context, {variable}, (int64_t *){listed}, {count}, {size}));")
         return f"{variable}->value.memory.data"
 

@@ -7,6 +7,7 @@ import math
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import addressof, c_char
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +19,7 @@ from opsetc.runtime.dlpack import CPU, CUDA, CudaArray, Tensor
 from opsetc.runtime.interrupts import InterruptibleRun
 from opsetc.runtime.library import Library, is_foreign, run_error
 from opsetc.runtime.signature import TensorInfo
+from opsetc.runtime.streams import QueuedRuns
 
 _shape_of = attrgetter("shape")
 
@@ -82,10 +84,9 @@ class Context:
         self.handle = self.functions["create"](threads)
         if not self.handle:
             raise LibraryError(self.functions["error"](None).decode())
+        self.queued = QueuedRuns(library, self.handle) if "enqueue" in self.functions else None
         # The finaliser holds the library, so that it is unloaded only after the context's threads have ended.
-        weakref.finalize(
-            self, lambda handle, library: library.functions["destroy"](handle), self.handle, library
-        ).atexit = False
+        weakref.finalize(self, _destroy, self.handle, library, self.queued).atexit = False
         self._tensors = (Tensor * len(inputs))(), (Tensor * len(outputs))()
         port = _CudaPort if takes_cuda_memory(library.description) else _Port
         self._inputs, self._outputs = (list(map(port, *pair)) for pair in zip((inputs, outputs), self._tensors))
@@ -96,11 +97,14 @@ class Context:
         self._input_shapes: list[tuple[int, ...]] | None = None  # of the last run
         has_loops = library.description.get("has_loops")  # any other run ends by itself
         self._run = InterruptibleRun(self.functions) if has_loops else self.functions["run"]
+        self._enqueue = self._run if has_loops else self.functions.get("enqueue")
         self._arguments = self.handle, *map(addressof, self._tensors)
 
-    def run(self, inputs: Sequence[Array], given: Sequence[Array | None]) -> dict[str, Array]:
+    def run(
+        self, inputs: Sequence[Array], given: Sequence[Array | None], stream: int | None = None
+    ) -> dict[str, Array]:
         """`given` holds, for each output, a packed array to fill or None."""
-        _alive = list(map(self._point_at, self._inputs, inputs))
+        alive = list(map(self._point_at, self._inputs, inputs))
         if self._follow_inputs and (shapes := list(map(_shape_of, inputs))) != self._input_shapes:
             self._input_shapes = None  # in case of an interrupt
             for port in self._follow_inputs:
@@ -119,9 +123,22 @@ class Context:
             else:
                 port.point_at(array)
             results.append(array)
-        if code := self._run(*self._arguments):
+        if stream is None:
+            code = self._run(*self._arguments)
+        else:
+            assert self.queued and self._enqueue
+            code = self.queued.add(partial(self._enqueue, *self._arguments, stream), [*alive, *results])
+        if code:
             raise run_error(code, self.functions["error"](self.handle))
         return {port.info.name: port.copy_out() if x is None else x for port, x in zip(self._outputs, results)}
 
     def reset(self) -> None:
         self.functions["reset"](self.handle)
+
+
+def _destroy(handle: int, library: Library, queued: QueuedRuns | None) -> None:
+    try:
+        if queued:
+            queued.close()
+    finally:  # a warning may be an error
+        library.functions["destroy"](handle)

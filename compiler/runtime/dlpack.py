@@ -16,7 +16,7 @@ from opsetc.errors import InputError
 CPU, CUDA = 1, 2
 _CUDA_MANAGED = 13
 _HOST_MEMORY = (CPU, 3, 11)  # plain, and pinned by CUDA or ROCm
-_LEGACY_STREAM = 1  # the producer makes it wait for the tensor, and a run waits for it
+LEGACY_STREAM = 1  # which a run waits for, unless it is given another
 _READ_ONLY, _COPIED = 1, 2
 
 # DLPack packs the smaller types, where opsetc gives each element a byte.
@@ -79,20 +79,23 @@ def device_of(given: Any) -> int:
     return CPU if kind in _HOST_MEMORY else CUDA if kind == _CUDA_MANAGED else kind
 
 
-def borrow_all(feeds: Any, names: list[str], role: str) -> Any:
-    """A dict or list with a `CudaArray` for each tensor on the GPU. What is wrong otherwise is left for the caller."""
+def borrow_all(feeds: Any, names: list[str], role: str, stream: int = LEGACY_STREAM) -> Any:
+    """A dict or list with a `CudaArray` for each tensor on the GPU, whose producer makes `stream` wait for it.
+
+    What is wrong otherwise is left for the caller.
+    """
     if isinstance(feeds, (dict, Mapping)):
-        return {name: _borrow(given, role, name) for name, given in feeds.items()}
+        return {name: _borrow(given, role, name, stream) for name, given in feeds.items()}
     if isinstance(feeds, list | tuple) and len(feeds) == len(names):
-        return [_borrow(given, role, name) for name, given in zip(names, feeds)]
+        return [_borrow(given, role, name, stream) for name, given in zip(names, feeds)]
     return feeds
 
 
-def _borrow(given: Any, role: str, name: str) -> Any:
+def _borrow(given: Any, role: str, name: str, stream: int) -> Any:
     if device_of(given) != CUDA:
         return given
     try:
-        capsule = _export(given)
+        capsule = _export(given, stream)
     except (BufferError, RuntimeError, ValueError) as error:
         raise InputError(f"{role} {name!r} cannot be shared through DLPack: {error}") from None
     if _name_of(capsule) == b"dltensor_versioned":
@@ -113,12 +116,12 @@ def _borrow(given: Any, role: str, name: str) -> Any:
     return CudaArray(given, capsule, address, tensor.device_id, shape, numpy_type(_TYPES[kind]), is_writable)
 
 
-def _export(given: Any) -> object:
+def _export(given: Any, stream: int) -> object:
     try:
-        return given.__dlpack__(stream=_LEGACY_STREAM, max_version=(1, 0))
+        return given.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
-        return given.__dlpack__(stream=_LEGACY_STREAM)
-    except RuntimeError:  # TensorFlow refuses any stream. With none, the standard means the legacy one too.
+        return given.__dlpack__(stream=stream)
+    except RuntimeError:  # TensorFlow refuses any stream, and itself waits until the tensor is complete
         return given.__dlpack__(max_version=(1, 0))
 
 

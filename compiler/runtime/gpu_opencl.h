@@ -3,7 +3,7 @@
    OpenCL has buffers where the driver wants pointers. So an address holds the number of a buffer in its top bits. */
 
 enum { TAKES_CUDA_MEMORY = 0, OFFSET_BITS = 41, MOST_CHOICES = 64 };
-enum { CL_ALLOCATION_FAILURE = -4, CL_OUT_OF_HOST_MEMORY = -6, CL_INVALID_BUFFER_SIZE = -61 };
+enum { CL_ALLOCATION_FAILURE = -4, CL_OUT_OF_RESOURCES = -5, CL_OUT_OF_HOST_MEMORY = -6, CL_BUILD_FAILURE = -11, CL_INVALID_BUFFER_SIZE = -61 };
 enum { CL_TYPE_GPU = 1 << 2, CL_READ_WRITE = 1, CL_READ_ONLY = 1 << 2, CL_COPY_HOST_POINTER = 1 << 5, CL_PROFILING = 1 << 1 };
 enum { CL_DEVICE_TYPE = 0x1000, CL_SINGLE_FP_CONFIG = 0x101B, CL_EXACT_DIVISION = 1 << 7, CL_BUILD_LOG = 0x1183 };
 enum { CL_HAS_FMA = 1 << 5, CL_LARGEST_BUFFER = 0x1010, CL_LOCAL_BYTES = 0x1023 };
@@ -45,18 +45,21 @@ static struct { DRIVER_FUNCTIONS(DECLARE) } cl;
 #define CALL(q, name, ...) do { if (!(q)->fault.code) (q)->fault = (fault){cl.name(__VA_ARGS__), #name}; } while (0)
 #define MAKE(q, name, ...) ((q)->fault.code ? NULL : ((q)->fault.call = #name, cl.name(__VA_ARGS__, &(q)->fault.code)))
 
-static struct { void *id, *context, **programs, *weights; uint64_t largest_buffer, local_bytes; } device;
+static struct { void *id, *context, **programs, **weights; int64_t largest_buffer; uint64_t local_bytes; } device;
 
-/* Kernel objects hold their arguments, so each queue has its own. Buffer 0 is the weights. */
-typedef struct { fault fault; void *commands, **kernels, **buffers; int64_t buffer_count; } queue;
+/* Kernel objects hold their arguments, so each queue has its own. Its first buffers are the parts of the weights. */
+typedef struct { fault fault, late_fault; void *commands, **kernels, **buffers; int64_t buffer_count; char *seen_flags; } queue;
+
+static char *address_of(int64_t number) { return (char *)((number + 1) << OFFSET_BITS); }
+static void **buffer_of(queue *q, const char *address) { return &q->buffers[((int64_t)address >> OFFSET_BITS) - 1]; }
+static int64_t offset_of(const char *address) { return (int64_t)address & (((int64_t)1 << OFFSET_BITS) - 1); }
 
 static int describe_fault(opsetc_context *context, fault found) {
-  if (found.code == CL_INVALID_BUFFER_SIZE)
-    return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of GPU memory: the OpenCL device's largest buffer is %llu bytes, "
-                         "and the weights and the arena must each fit in one", (unsigned long long)device.largest_buffer);
-  if (found.code == CL_ALLOCATION_FAILURE || found.code == CL_OUT_OF_HOST_MEMORY)
-    return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of GPU memory in %s", found.call);
-  return opsetc_report(context, OPSETC_DEVICE_FAILED, "%s failed with OpenCL error %d", found.call, found.code);
+  const char *lack = found.code == CL_OUT_OF_HOST_MEMORY                                         ? "out of host memory: "
+                     : found.code == CL_ALLOCATION_FAILURE || found.code == CL_INVALID_BUFFER_SIZE ? "out of GPU memory: "
+                                                                                                 : "";
+  return opsetc_report(context, *lack ? OPSETC_OUT_OF_MEMORY : OPSETC_DEVICE_FAILED, "%s%s failed with OpenCL error %d%s", lack, found.call,
+                       found.code, found.code == CL_OUT_OF_RESOURCES ? " (the device is out of resources)" : "");
 }
 
 static void enter(void) {}
@@ -122,39 +125,41 @@ static int open_device(opsetc_context *context, const opsetc_gpu_program *progra
   device.context = MAKE(q, clCreateContext, NULL, 1, &device.id, NULL, NULL);
   for (int i = 0; i < program->module_count && !q->fault.code; i++) {
     device.programs[i] = MAKE(q, clCreateProgramWithSource, device.context, 1, &program->modules[i].text, NULL);
-    if (!q->fault.code && cl.clBuildProgram(device.programs[i], 1, &device.id, options, NULL, NULL))
-      return report_build_log(context, device.programs[i]);
+    CALL(q, clBuildProgram, device.programs[i], 1, &device.id, options, NULL, NULL);
+    if (q->fault.code == CL_BUILD_FAILURE) return report_build_log(context, device.programs[i]);
   }
   for (int i = 0; i < program->kernel_count; i++) TRY(check_limits(context, q, &program->kernels[i]));
-  if (program->weight_bytes)
-    device.weights = MAKE(q, clCreateBuffer, device.context, CL_READ_ONLY | CL_COPY_HOST_POINTER, program->weight_bytes, *program->weights);
+  if (q->fault.code) return describe_fault(context, q->fault);
+  if (!divide(&weights, &program->weight_layout, device.largest_buffer) || !(device.weights = calloc(weights.count + 1, sizeof(void *))))
+    q->fault = (fault){CL_OUT_OF_HOST_MEMORY, "calloc"};
+  for (int i = 0; i < weights.count && !q->fault.code; i++) {
+    part *p = &weights.parts[i];
+    TRY(check_buffer_size(context, p->bytes, device.largest_buffer));
+    device.weights[i] = MAKE(q, clCreateBuffer, device.context, CL_READ_ONLY | CL_COPY_HOST_POINTER, p->bytes, *program->weights + p->start);
+    p->data = address_of(i);
+  }
   return q->fault.code ? describe_fault(context, q->fault) : 0;
 }
 
 static void close_device(const opsetc_gpu_program *program) {
   for (int i = 0; device.programs && i < program->module_count; i++)
     if (device.programs[i]) cl.clReleaseProgram(device.programs[i]);
-  if (device.weights) cl.clReleaseMemObject(device.weights);
+  for (int i = 0; device.weights && device.weights[i]; i++) cl.clReleaseMemObject(device.weights[i]);
   if (device.context) cl.clReleaseContext(device.context);
   free(device.programs);
+  free(device.weights);
   memset(&device, 0, sizeof device);
 }
 
-/* OpenCL 1.2 has no graphs. */
-static int has_recording(const queue *q) { return 0; }
-static int begin_recording(queue *q) { return 0; }
-static int end_recording(queue *q, int is_wanted) { return 0; }
-static void forget_recording(queue *q) {}
-static void replay(queue *q) {}
-
 static void open_queue(queue *q, const opsetc_gpu_program *program) {
   q->kernels = calloc(program->kernel_count + 1, sizeof(void *));
-  q->buffers = calloc(1, sizeof(void *));
-  if (!q->kernels || !q->buffers) {
+  q->buffers = calloc(weights.count + 1, sizeof(void *));
+  q->seen_flags = malloc(program->check_count + 1);
+  if (!q->kernels || !q->buffers || !q->seen_flags) {
     q->fault = (fault){CL_OUT_OF_HOST_MEMORY, "calloc"};
     return;
   }
-  q->buffers[q->buffer_count++] = device.weights;
+  for (; q->buffer_count < weights.count; q->buffer_count++) q->buffers[q->buffer_count] = device.weights[q->buffer_count];
   q->commands = MAKE(q, clCreateCommandQueue, device.context, device.id, CL_PROFILING);
   for (int i = 0; i < program->kernel_count; i++)
     q->kernels[i] = MAKE(q, clCreateKernel, device.programs[program->kernels[i].module], program->kernels[i].name);
@@ -166,16 +171,12 @@ static void close_queue(queue *q, const opsetc_gpu_program *program) {
   if (q->commands) cl.clReleaseCommandQueue(q->commands);
   free(q->kernels);
   free(q->buffers);
+  free(q->seen_flags);
 }
-
-static char *address_of(int64_t number) { return (char *)((number + 1) << OFFSET_BITS); }
-static void **buffer_of(queue *q, const char *address) { return &q->buffers[((int64_t)address >> OFFSET_BITS) - 1]; }
-static int64_t offset_of(const char *address) { return (int64_t)address & (((int64_t)1 << OFFSET_BITS) - 1); }
-static char *weights_address(queue *q) { return address_of(0); }
 
 static fault new_buffer(queue *q, int64_t bytes, char **data) {
   fault result = {0, "clCreateBuffer"};
-  int64_t number = 1;
+  int64_t number = 0;
   while (number < q->buffer_count && q->buffers[number]) number++;
   if (number == q->buffer_count) {
     void **grown = realloc(q->buffers, (number + 1) * sizeof *grown);
@@ -188,7 +189,6 @@ static fault new_buffer(queue *q, int64_t bytes, char **data) {
   return result;
 }
 
-/* It lasts until queued work is done with it. */
 static void free_buffer(queue *q, char *data) {
   cl.clReleaseMemObject(*buffer_of(q, data));
   *buffer_of(q, data) = NULL;
@@ -199,7 +199,10 @@ static void finish(queue *q) {
   if (!q->fault.code) q->fault = (fault){code, "clFinish"};
 }
 
-static void wait_for_caller(queue *q) {} /* whose tensors are all on the host */
+/* The caller has no queue of its own here, and its tensors are all on the host. */
+static void wait_for_caller(queue *q) {}
+static void wait_for_runs(queue *q) {}
+static void mark_run(queue *q) {}
 
 static void upload(queue *q, char *to, const char *from, int64_t bytes) {
   CALL(q, clEnqueueWriteBuffer, q->commands, *buffer_of(q, to), 0, offset_of(to), bytes, from, 0, NULL, NULL);
@@ -213,7 +216,7 @@ static void duplicate(queue *q, char *to, const char *from, int64_t bytes) {
   CALL(q, clEnqueueCopyBuffer, q->commands, *buffer_of(q, from), *buffer_of(q, to), offset_of(from), offset_of(to), bytes, 0, NULL, NULL);
 }
 
-static void store(queue *q, char *to, int64_t value, int bytes) {
+static void store(queue *q, char *to, uint32_t value, int bytes) {
   CALL(q, clEnqueueFillBuffer, q->commands, *buffer_of(q, to), &value, bytes, offset_of(to), bytes, 0, NULL, NULL);
 }
 

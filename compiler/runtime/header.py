@@ -53,7 +53,7 @@ const char *{name}_describe(void);
 
 /* Later runs add each kernel's time to `seconds`, which has an entry for each kernel in the description. NULL stops. */
 void {name}_profile({name}_context *, double *seconds);
-{interrupt}
+{interrupt}{streams}
 #ifdef __cplusplus
 }}
 #endif
@@ -66,7 +66,21 @@ _INTERRUPT = """
 void {name}_set_interrupt({name}_context *, int (*should_stop)(void *), void *data);
 """
 
+_STREAMS = """
+/* Like {name}_run, after the work that is on `stream`, a cudaStream_t or CUstream. If all tensors are on the GPU, it
+   returns at once, and their memory must last until the run has ended. A context's runs take turns on any streams.
+   What fails later is returned by {name}_wait or by a later run, and a model with state then needs {name}_reset. */
+int {name}_enqueue({name}_context *, const opsetc_tensor *inputs, opsetc_tensor *outputs, void *stream);
+
+/* Waits for the queued runs. Returns 0, or the error code of one that failed. */
+int {name}_wait({name}_context *);
+
+/* How many queued runs have not ended. They end in the order in which they were queued. */
+int {name}_pending({name}_context *);
+"""
+
 FUNCTIONS = ("create", "run", "error", "reset", "destroy", "describe", "profile", "set_interrupt")
+STREAM_FUNCTIONS = ("enqueue", "wait", "pending")
 
 # These would give functions that the C library or the runtime already has, such as pthread_create.
 _TAKEN = ("opsetc", "aio", "argp", "cnd", "epoll", "gai", "memfd", "mtx", "pthread", "sem", "thrd", "timer", "tss")
@@ -82,8 +96,9 @@ def c_prefix(path: Path, name: str | None) -> str:
 
 
 def functions_of(description: Mapping[str, Any]) -> tuple[str, ...]:
-    """Libraries of earlier releases lack the last function, and the key that came with it."""
-    return FUNCTIONS if "has_loops" in description else FUNCTIONS[:-1]
+    """Libraries of earlier releases lack the later functions, and the keys that came with them."""
+    common = FUNCTIONS if "has_loops" in description else FUNCTIONS[:-1]
+    return common + STREAM_FUNCTIONS * ("takes_streams" in description)
 
 
 def header_text(description: Mapping[str, Any], system: System) -> str:
@@ -99,6 +114,7 @@ def header_text(description: Mapping[str, Any], system: System) -> str:
         needs=system.static_needs and f" and {system.static_needs}",
         ports="".join(port(role, *item) for role in ("inputs", "outputs") for item in enumerate(description[role])),
         interrupt=_INTERRUPT.format(name=description["name"]) if "set_interrupt" in functions_of(description) else "",
+        streams=_STREAMS.format(name=description["name"]) if "enqueue" in functions_of(description) else "",
         tensor=files(__package__).joinpath("tensor.h").read_text(),
         inputs=len(description["inputs"]),
         outputs=len(description["outputs"]),

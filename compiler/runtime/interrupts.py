@@ -12,18 +12,18 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_int)
 
 
 class InterruptibleRun:
-    """Stands in for the library's `run`, for one context, and raises what a signal handler raised meanwhile."""
+    """Stands in for one context's `run` and `enqueue`, and raises what a signal handler raised meanwhile."""
 
     def __init__(self, functions: Mapping[str, Any]) -> None:
-        self._run, self._set_interrupt = functions["run"], functions["set_interrupt"]
+        self._functions, self._set_interrupt = functions, functions["set_interrupt"]
         self._thread: int | None = None  # that `_callback` was chosen for
         self._callback: Any = None
         self._raised: list[BaseException] = []
 
-    def __call__(self, handle: int, inputs: int, outputs: int) -> int:
+    def __call__(self, handle: int, inputs: int, outputs: int, *stream: int) -> int:
         if threading.get_ident() != self._thread or self._raised:
             self._prepare(handle)
-        code: int = self._run(handle, inputs, outputs)
+        code: int = self._functions["enqueue" if stream else "run"](handle, inputs, outputs, *stream)
         if self._raised:
             self._thread = None  # the callback is spent
             raise self._raised.pop()

@@ -32,6 +32,9 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "describe": (ctypes.c_char_p, []),
     "profile": (None, [ctypes.c_void_p] * 2),
     "set_interrupt": (None, [ctypes.c_void_p] * 3),
+    "enqueue": (ctypes.c_int, [ctypes.c_void_p] * 4),
+    "wait": (ctypes.c_int, [ctypes.c_void_p]),
+    "pending": (ctypes.c_int, [ctypes.c_void_p]),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import threading
@@ -16,11 +17,12 @@ from opsetc.dtypes import Array
 from opsetc.errors import Error, InputError, file_errors, located
 from opsetc.files import StrPath
 from opsetc.runtime.context import Context, takes_cuda_memory
-from opsetc.runtime.dlpack import CudaArray, borrow_all
+from opsetc.runtime.dlpack import LEGACY_STREAM, CudaArray, borrow_all
 from opsetc.runtime.header import c_prefix
 from opsetc.runtime.library import Library, is_foreign, is_on_gpu
 from opsetc.runtime.library_file import architecture_of, install, system_of
 from opsetc.runtime.signature import Feeds, TensorInfo, by_name, in_order, with_aliases
+from opsetc.runtime.streams import check_takes_streams, stream_handle
 from opsetc.targets.systems import WASM, check_library_name
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ class Module:
         self._source, self._threads = source, check_threads(threads) or 0
         self._library = source if isinstance(source, Library) else None
         self._idle: list[Context | EmulatedContext] = []  # concurrent calls each take their own context
+        self._queuing: Context | None = None  # takes all runs on streams, so that they keep their order
         self._lock = threading.Lock()
         self._has_state = bool(self.description["variables"])
         self._takes_cuda_memory = takes_cuda_memory(self.description)
@@ -67,16 +70,31 @@ class Module:
         """How many distinct workloads took their settings from tuning records, and how many there are."""
         return tuned_workloads(self.description)
 
-    def run(self, inputs: Feeds = (), out: Feeds | None = None) -> dict[str, Array]:
+    def run(self, inputs: Feeds = (), out: Feeds | None = None, stream: Any = None) -> dict[str, Array]:
         """The outputs by name, for inputs by name or in order. `out` gives arrays to fill, for some or all outputs.
 
-        For a CUDA library, any of them may be a tensor on the GPU that speaks DLPack.
+        For a CUDA library, any of them may be a tensor on the GPU that speaks DLPack, and the run may be queued on a
+        `stream`. If all of them are on the GPU, it then returns at once, and `wait` or a later run raises its error.
         """
-        arrays = in_order(self.inputs, self._borrowed(inputs) if self._takes_cuda_memory else inputs)
-        results = self._run(arrays, self._no_outputs) if out is None else self._run_into(arrays, self._targets(out))
+        if stream is not None:
+            check_takes_streams(self.description)
+            stream = stream_handle(stream)
+        elif self._queuing:
+            self.wait()
+        arrays = in_order(self.inputs, self._borrowed(inputs, stream) if self._takes_cuda_memory else inputs)
+        if out is None:
+            results = self._run(arrays, self._no_outputs, stream)
+        else:
+            results = self._run_into(arrays, self._targets(out, stream), stream)
         return with_aliases(self.outputs, results) if self._has_aliases else results
 
-    def _run_into(self, arrays: list[Array], targets: list[Any]) -> dict[str, Array]:
+    def wait(self) -> None:
+        """Wait for the runs on streams, let go of their tensors, and raise the error of one that failed."""
+        with self._lock:
+            if self._queuing and self._queuing.queued:
+                self._queuing.queued.wait()
+
+    def _run_into(self, arrays: list[Array], targets: list[Any], stream: int | None) -> dict[str, Array]:
         others = [x for x in (*arrays, *targets) if isinstance(x, np.ndarray)]
         direct = [
             x
@@ -85,7 +103,7 @@ class Module:
             else None
             for x in targets
         ]
-        results = self._run(arrays, direct)
+        results = self._run(arrays, direct, stream)
         for info, target in zip(self.outputs, targets):
             if type(target) is CudaArray:
                 results[info.name] = target.owner
@@ -141,7 +159,10 @@ class Module:
         with file_errors(path, "write"), linked as built:
             install(built, path)
 
-    def _run(self, arrays: list[Array], given: Any) -> dict[str, Array]:
+    def _run(self, arrays: list[Array], given: Any, stream: int | None) -> dict[str, Array]:
+        if stream is not None:
+            with self._lock:
+                return self._queuing_context().run(arrays, given, stream)
         if self._has_state:
             with self._lock:
                 if not self._idle:
@@ -157,6 +178,18 @@ class Module:
         finally:
             self._idle.append(context)
 
+    def _queuing_context(self) -> Context:
+        if not self._queuing:
+            try:
+                context = self._idle.pop()
+            except IndexError:
+                context = self._new_context()
+            if self._has_state:  # which all runs share
+                self._idle.append(context)
+            assert isinstance(context, Context)
+            self._queuing = context
+        return self._queuing
+
     def _new_context(self) -> Context | EmulatedContext:
         if self._library is None:
             assert not isinstance(self._source, Library)
@@ -168,17 +201,17 @@ class Module:
             return EmulatedContext(self._library, self._threads, self.outputs)
         return Context(self._library, self._threads, self.inputs, self.outputs)
 
-    def _borrowed(self, inputs: Feeds) -> Any:
-        return borrow_all(inputs, [info.name for info in self.inputs], "input")
+    def _borrowed(self, inputs: Feeds, stream: int | None = None) -> Any:
+        return borrow_all(inputs, [info.name for info in self.inputs], "input", stream or LEGACY_STREAM)
 
-    def _targets(self, out: Feeds) -> list[Any]:
+    def _targets(self, out: Feeds, stream: int | None) -> list[Any]:
         names = [info.name for info in self.outputs]
         if not isinstance(out, Mapping):
             if not isinstance(out, list | tuple) or len(out) != len(names):
                 raise InputError(f"`out` must be a dict by name, or a list of {len(names)} arrays")
             out = dict(zip(names, out))
         out = by_name(self.outputs, out)
-        arrays = borrow_all(out, names, "output") if self._takes_cuda_memory else out
+        arrays = borrow_all(out, names, "output", stream or LEGACY_STREAM) if self._takes_cuda_memory else out
         for name, array in arrays.items():
             if name not in names:
                 raise InputError(f"there is no output {name!r} (the outputs are {', '.join(map(repr, names))})")
@@ -221,6 +254,15 @@ def _renew_locks() -> None:
     """In a forked child, a lock that another thread held would never be released."""
     for module in _modules:
         module._lock = threading.Lock()
+
+
+@atexit.register
+def _finish_queued_runs() -> None:
+    """Contexts are not destroyed at exit, so a failure that nobody waited for would go unseen."""
+    for module in list(_modules):
+        if module._queuing and module._queuing.queued:
+            with module._lock:
+                module._queuing.queued.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -23,13 +23,13 @@ static const int64_t MOST_EMPTY_EXTENT = (int64_t)1 << 31; /* a kernel may still
 struct opsetc_context {
   pool pool;
   const opsetc_model *model;
-  opsetc_gpu *gpu; /* if there is one, the arena, the slots and the variables are in its memory */
+  opsetc_gpu *gpu; /* if there is one, it has the arena, and the slots and the variables are in its memory */
   opsetc_slot arena, scratch, *slots;
   opsetc_stored *outputs; /* those that the caller left to us */
   opsetc_variable *variables;
   int output_count;
   double *profile;
-  struct { int (*should_stop)(void *); void *data; int64_t due; /* 0 until a run's first trip */ char has_come; } interrupt;
+  struct { int (*should_stop)(void *); void *data; int64_t due; /* 0 until a run's first trip */ } interrupt;
   char message[MESSAGE_BYTES];
 };
 
@@ -55,7 +55,7 @@ const char *opsetc_error(const opsetc_context *context) { return context ? conte
 /* Memory */
 
 void opsetc_release(opsetc_context *context, opsetc_slot *slot) {
-  if (slot->is_on_gpu) context->model->backend->release(context->gpu, slot->data);
+  if (slot->is_on_gpu) context->model->backend->release(context->gpu, *slot);
   else deallocate(*slot);
   *slot = (opsetc_slot){0};
 }
@@ -63,10 +63,9 @@ void opsetc_release(opsetc_context *context, opsetc_slot *slot) {
 static int reserve(opsetc_context *context, opsetc_slot *slot, int64_t bytes, int64_t kept_bytes, int is_on_gpu) {
   if (slot->data && bytes >= 0 && is_enough(slot->capacity, bytes)) return 0;
   opsetc_slot larger = {0};
-  int64_t capacity = capacity_for(bytes, kept_bytes);
   if (bytes >= 0 && bytes <= MOST_BYTES) {
-    larger = is_on_gpu ? (opsetc_slot){NULL, capacity, 1} : allocate(capacity);
-    if (is_on_gpu) TRY(context->model->backend->allocate(context->gpu, capacity, &larger.data));
+    if (is_on_gpu) TRY(context->model->backend->allocate(context->gpu, bytes, slot->capacity, &larger));
+    else larger = allocate(capacity_for(bytes, kept_bytes));
   }
   if (!larger.data)
     return opsetc_report(context, OPSETC_OUT_OF_MEMORY, "out of %smemory for %lld bytes", is_on_gpu ? "GPU " : "", (long long)bytes);
@@ -189,11 +188,8 @@ int opsetc_check_interrupt(opsetc_context *context) {
   if (!context->interrupt.should_stop) return 0;
   int64_t now = coarse_nanoseconds(), due = context->interrupt.due; /* a trip may be very short */
   if (now < due) return 0;
-  /* It is remembered, since a GPU whose recording has failed drives the model again. */
-  if (context->interrupt.has_come || (due && context->interrupt.should_stop(context->interrupt.data))) {
-    context->interrupt.has_come = 1;
+  if (due && context->interrupt.should_stop(context->interrupt.data))
     return opsetc_report(context, OPSETC_INTERRUPTED, "the run was interrupted");
-  }
   context->interrupt.due = now + INTERRUPT_NANOSECONDS;
   return 0;
 }
@@ -211,7 +207,7 @@ int opsetc_run(opsetc_context *context, const opsetc_tensor *inputs, opsetc_tens
     return opsetc_report(context, OPSETC_BAD_ARGUMENT, "the array of inputs or of outputs is null");
   for (int i = 0; model->inputs[i].name; i++) TRY(check_tensor(context, "input", &model->inputs[i], &inputs[i]));
   notice_fork(&context->pool);
-  context->interrupt.due = context->interrupt.has_come = 0;
+  context->interrupt.due = 0;
   atomic_store_explicit(&context->pool.status, 0, memory_order_relaxed);
   int failure = context->gpu ? model->backend->run(context->gpu, inputs, outputs, context->profile)
                              : opsetc_drive(context, inputs, outputs);
@@ -243,7 +239,7 @@ static void *zeroed(size_t count, size_t size) {
 
 /* Takes all the memory whose size is known, so that a run of a static model takes none. */
 static int reserve_static_memory(opsetc_context *context, const opsetc_model *model) {
-  TRY(opsetc_reserve(context, &context->arena, model->arena_bytes, 0));
+  if (!context->gpu) TRY(opsetc_reserve(context, &context->arena, model->arena_bytes, 0));
   for (int i = 0; i < model->slots; i++) TRY(opsetc_reserve(context, &context->slots[i], model->slot_bytes[i], 0));
   for (int i = 0; i < model->variables; i++) {
     TRY(opsetc_reserve(context, &context->variables[i].value.memory, model->variable_bytes[i], 0));

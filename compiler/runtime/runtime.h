@@ -30,9 +30,13 @@ typedef struct {
   int (*open)(opsetc_context *, const opsetc_model *, opsetc_gpu **); /* even if it fails, a GPU is to be closed */
   int (*run)(opsetc_gpu *, const opsetc_tensor *inputs, opsetc_tensor *outputs, double *profile);
   void (*close)(opsetc_gpu *);
-  int (*allocate)(opsetc_gpu *, int64_t bytes, char **data);
-  void (*release)(opsetc_gpu *, char *data);
+  void (*reset)(opsetc_gpu *);
+  int (*allocate)(opsetc_gpu *, int64_t bytes, int64_t earlier_capacity, opsetc_slot *);
+  void (*release)(opsetc_gpu *, opsetc_slot);
   void (*copy)(opsetc_gpu *, char *destination, const char *source, int64_t bytes);
+  void (*copy_rows)(opsetc_gpu *, char *destination, int64_t destination_pitch, const char *source, int64_t source_pitch,
+                    int64_t rows, int64_t bytes);
+  void (*back_up)(opsetc_gpu *, const opsetc_variable *, const int64_t *positions, int item_size, int restores);
   char takes_cuda_memory;
 } opsetc_backend;
 
@@ -76,7 +80,8 @@ int opsetc_store(opsetc_context *, opsetc_variable *, int rank, const int64_t *s
 /* These two follow `opsetc_load`. One makes room for `shape` and more, and the other gives a packed copy. */
 int opsetc_grow(opsetc_context *, opsetc_variable *, int rank, const int64_t *shape, int item_size, int axis, int64_t capacity);
 void opsetc_pack(opsetc_context *, const opsetc_variable *, int rank, int item_size, int axis, char *destination);
-/* Follows `opsetc_grow` of a cache [batch, heads, length, size], if each sample gets `count` entries at its own position. */
+/* Follows `opsetc_grow` of a cache [batch, heads, length, size], if each sample gets `count` entries at its own position.
+   On a GPU, `positions` are in its memory. */
 int opsetc_back_up(opsetc_context *, opsetc_variable *, const int64_t *positions, int64_t count, int item_size);
 void opsetc_copy(opsetc_context *, char *destination, const char *source, int64_t bytes);
 /* Gives the number of a check that failed in the kernel, or 0. No thread takes fewer tasks than `share`. */

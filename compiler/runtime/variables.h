@@ -3,8 +3,11 @@
    A run writes a second buffer, or the spare capacity past a variable's end, and that becomes its value once the run has
    succeeded. Only a cache whose samples differ in length is written over, and then a backup can undo it. */
 
-static void copy_backup(opsetc_context *context, opsetc_variable *v, int item_size, int restores) {
-  const int64_t *shape = v->value.shape, *positions = (int64_t *)v->backup.positions.data, bytes = shape[3] * item_size;
+/* Saving also keeps the positions. */
+static void copy_backup(opsetc_context *context, opsetc_variable *v, const int64_t *positions, int item_size, int restores) {
+  const int64_t *shape = v->value.shape, bytes = shape[3] * item_size;
+  if (context->gpu) return context->model->backend->back_up(context->gpu, v, positions, item_size, restores);
+  if (!restores) memcpy(v->backup.positions.data, positions, shape[0] * sizeof *positions);
   for (int64_t row = 0; row < shape[0] * shape[1]; row++) {
     int64_t first = dim_min(dim_max(positions[row / shape[1]], 0), shape[2]), count = dim_min(v->backup.count, shape[2] - first);
     char *own = v->value.memory.data + (row * v->capacity + first) * bytes;
@@ -15,20 +18,20 @@ static void copy_backup(opsetc_context *context, opsetc_variable *v, int item_si
 
 int opsetc_back_up(opsetc_context *context, opsetc_variable *v, const int64_t *positions, int64_t count, int item_size) {
   const int64_t *shape = v->value.shape;
-  int overwrites = 0;
-  for (int64_t sample = 0; sample < shape[0]; sample++) overwrites |= dim_max(positions[sample], 0) < shape[2];
-  if (!overwrites) return 0;
+  int may_overwrite = context->gpu && shape[2]; /* asking the GPU for the positions would cost more than a backup */
+  for (int64_t sample = 0; !context->gpu && sample < shape[0]; sample++) may_overwrite |= dim_max(positions[sample], 0) < shape[2];
+  if (!may_overwrite) return 0;
   count = dim_min(count, shape[2]);
   TRY(opsetc_reserve(context, &v->backup.entries, shape[0] * shape[1] * count * shape[3] * item_size, 0));
-  TRY(opsetc_reserve_on_host(context, &v->backup.positions, shape[0] * sizeof *positions));
-  memcpy(v->backup.positions.data, positions, shape[0] * sizeof *positions);
+  TRY(opsetc_reserve(context, &v->backup.positions, shape[0] * sizeof *positions, 0));
   v->backup.count = count;
-  copy_backup(context, v, item_size, 0);
+  copy_backup(context, v, positions, item_size, 0);
   return 0;
 }
 
 int opsetc_load(opsetc_context *context, opsetc_variable *v, int rank, const int64_t *shape, int item_size, const char *what) {
-  if (v->is_set && v->backup.count) copy_backup(context, v, item_size, 1); /* only within a run can a GPU copy */
+  if (v->is_set && v->backup.count) /* only within a run can a GPU copy */
+    copy_backup(context, v, (int64_t *)v->backup.positions.data, item_size, 1);
   v->backup.count = 0;
   for (int axis = 0; axis < rank; axis++) {
     if (!v->is_set) v->value.shape[axis] = dim_max(shape[axis], 0);
@@ -54,11 +57,21 @@ static int64_t position_bytes(const opsetc_variable *v, int rank, int item_size,
   return dim_mul(element_count(rank - axis - 1, v->value.shape + axis + 1), item_size);
 }
 
-/* Copies the value to where `axis` has that capacity. It goes from the end, so that it can spread in its own buffer. */
+static void copy_rows(opsetc_context *context, char *to, int64_t to_pitch, const char *from, int64_t from_pitch, int64_t rows, int64_t bytes) {
+  if (context->gpu) context->model->backend->copy_rows(context->gpu, to, to_pitch, from, from_pitch, rows, bytes);
+  else while (rows--) memcpy(to + rows * to_pitch, from + rows * from_pitch, bytes);
+}
+
+/* Copies the value to where `axis` has that capacity. Its own buffer will do if the capacity at least doubles: the later
+   half of the rows then lands past all of them, and so on down to the first, which is in place. */
 static void lay_out(opsetc_context *context, const opsetc_variable *v, int64_t bytes, int axis, int64_t capacity, char *destination) {
-  int64_t length = v->value.shape[axis], stride = v->capacity ? v->capacity : length;
-  for (int64_t row = length && bytes ? element_count(axis, v->value.shape) : 0; row--;)
-    opsetc_copy(context, destination + row * capacity * bytes, v->value.memory.data + row * stride * bytes, length * bytes);
+  const char *source = v->value.memory.data;
+  int64_t length = v->value.shape[axis], from = (v->capacity ? v->capacity : length) * bytes, to = capacity * bytes;
+  int spreads = destination == source;
+  for (int64_t first, end = length && bytes ? element_count(axis, v->value.shape) : 0; end > spreads; end = first) {
+    first = spreads ? (end + 1) / 2 : 0;
+    copy_rows(context, destination + first * to, to, source + first * from, from, end - first, length * bytes);
+  }
 }
 
 void opsetc_pack(opsetc_context *context, const opsetc_variable *v, int rank, int item_size, int axis, char *destination) {
@@ -68,7 +81,6 @@ void opsetc_pack(opsetc_context *context, const opsetc_variable *v, int rank, in
 int opsetc_grow(opsetc_context *context, opsetc_variable *v, int rank, const int64_t *shape, int item_size, int axis, int64_t capacity) {
   if (capacity != v->capacity) {
     int64_t bytes = position_bytes(v, rank, item_size, axis), total = dim_mul(dim_mul(element_count(axis, shape), capacity), bytes);
-    /* A GPU cannot copy a row over itself, and none lands on itself if the capacity at least doubles. */
     int stays = is_enough(v->value.memory.capacity, total) && capacity / 2 >= dim_max(v->capacity, v->value.shape[axis]);
     opsetc_slot target = stays ? v->value.memory : (opsetc_slot){0};
     TRY(opsetc_reserve(context, &target, total, 0));
@@ -104,4 +116,5 @@ static void release_variable(opsetc_context *context, opsetc_variable *v) {
 
 void opsetc_reset(opsetc_context *context) {
   for (int i = 0; context && i < context->model->variables; i++) context->variables[i].is_set = 0;
+  if (context && context->gpu) context->model->backend->reset(context->gpu);
 }

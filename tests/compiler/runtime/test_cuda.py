@@ -88,7 +88,7 @@ def test_a_static_run_allocates_nothing_and_replays_a_graph(driver, library):
     assert driver.calls()["cuGraphInstantiateWithFlags"] == 1
     for seed in (2, 3):
         run_and_check(module, seed)
-        copies = {"cuMemcpyHtoDAsync": 2, "cuMemcpyDtoHAsync": 2}
+        copies = {"cuMemcpyHtoDAsync": 2, "cuMemcpyDtoHAsync": 2, "(pageable)": 1}
         once = dict.fromkeys(["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"], 1)
         assert driver.calls() == copies | once
 
@@ -112,13 +112,30 @@ def test_threads_run_at_once(library):
         list(pool.map(lambda seed: run_and_check(module, seed), range(40)))
 
 
-def test_each_new_shape_gets_a_new_graph(driver, library):
+def test_other_shapes_update_the_graph(driver, library):
     module = opsetc.load(library(-1))
-    for rows in (2, 70, 0, 5, 70):
-        for seed in range(4):
+    for seed, rows in enumerate([40, 40, 70, 0, 0]):
+        run_and_check(module, seed, rows)
+    for rows in (50, 70, 33):  # a few rows would take other kernels
+        for seed in range(3):
             driver.calls()
             run_and_check(module, seed, rows)
-        assert driver.calls().keys() & {"cuGraphLaunch", "cuLaunchKernel", "cuMemAlloc"} == {"cuGraphLaunch"}
+            calls = driver.calls()
+            assert calls.keys() & {"cuGraphLaunch", "cuGraphCreate", "cuLaunchKernel", "cuMemAlloc"} == {
+                "cuGraphLaunch"
+            }
+            assert bool(calls["cuGraphExecKernelNodeSetParams"]) == (seed == 0)
+
+
+def test_copies_in_a_graph_follow_their_buffers(driver):
+    x = ops.parameter([-1], "f32")
+    module = opsetc.compile(opsetc.Model([ops.result(x), ops.relu(x), ops.shape_of(x)], [x]), TARGET)
+    for seed, size in enumerate([9, 9, 4, 3000, 7, 3000, 2**15, 2**15, 5]):
+        values = noise(size, seed=seed)
+        assert_close(module.run([values]), [values, np.maximum(values, 0), np.array([size])])
+    calls = driver.calls()
+    assert calls["cuGraphLaunch"] == 8
+    assert calls["cuGraphExecMemcpyNodeSetParams"] and calls["cuGraphExecMemsetNodeSetParams"]
 
 
 @pytest.mark.parametrize("earlier_runs", [0, 1, 2], ids=["launched", "recorded", "replayed"])
@@ -158,10 +175,10 @@ def test_loops(driver, is_counted_at_run_time):
     for seed, count in enumerate([3, 3, 3, 40, 0, 3]):
         inputs = [noise(4, seed=seed), np.array(count)]
         assert_close(module.run(inputs), opsetc.interpret(model, inputs))
-    assert not (is_counted_at_run_time and driver.calls()["cuGraphLaunch"])
+    assert driver.calls()["cuGraphLaunch"] >= 3
 
 
-def test_state_lasts_until_a_reset():
+def test_state_lasts_until_a_reset(driver):
     x = ops.parameter([4], "f32")
     total = ops.read_value(ops.constant(np.ones(4, "float32")), "total") + x
     module = opsetc.compile(opsetc.Model([ops.result(total)], [ops.assign(total, "total")], [x]), TARGET)
@@ -169,14 +186,18 @@ def test_state_lasts_until_a_reset():
         for count in range(1, 5):
             assert_close(module.run([noise(4)]), [1 + count * noise(4)])
         module.reset()
+    assert driver.calls()["cuGraphLaunch"] == 7
 
 
-def test_a_model_with_a_kernel_on_the_host_is_never_replayed(driver):
-    x = ops.parameter([5000], "f32")
-    module = opsetc.compile(opsetc.Model([ops.non_zero(ops.relu(x))], [x]), TARGET)
+def test_the_kernels_before_one_on_the_host_make_a_graph(driver):
+    x = y = ops.parameter([50, 100], "f32")
+    for axis in (0, 1, 0, 1):
+        y = ops.softmax(y * 30, axis)
+    model = opsetc.Model([ops.non_zero(ops.relu(x)), ops.non_zero(y > 0.3)], [x])
+    module = opsetc.compile(model, TARGET)
     for seed in range(4):
-        assert_close(module.run([noise(5000, seed=seed)]), [np.array(np.nonzero(noise(5000, seed=seed) > 0))])
-    assert not driver.calls()["cuStreamBeginCapture"]
+        assert_close(module.run([noise(50, 100, seed=seed)]), opsetc.interpret(model, [noise(50, 100, seed=seed)]))
+    assert driver.calls()["cuGraphLaunch"] == 3
 
 
 @pytest.mark.parametrize("path", sample_of(OPSET_CASES, 10), ids=lambda path: path.stem)
@@ -221,7 +242,11 @@ def test_a_later_gpu_gets_the_ptx(driver, library, target, capability, form):
     assert driver.calls()[f"({form})"] == 1
 
 
-def test_running_out_of_memory_at_any_allocation_is_an_error_that_passes(driver, library):
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [(OUT_OF_MEMORY, r"out of GPU memory: cuMemAlloc_v2 .*error 2\)"), (214, r"^cuMemAlloc_v2 failed.*error 214\)")],
+)
+def test_any_allocation_may_fail_with_the_drivers_error_and_that_passes(driver, library, code, message):
     def work(module):
         for rows in (2, 2, 2, 90):
             run_and_check(module, rows=rows)
@@ -229,8 +254,8 @@ def test_running_out_of_memory_at_any_allocation_is_an_error_that_passes(driver,
     work(opsetc.load(library(-1)))
     for earlier in range(driver.calls()["cuMemAlloc"]):
         module = opsetc.load(library(-1))
-        driver.fail("cuMemAlloc_v2", earlier, OUT_OF_MEMORY)
-        with pytest.raises(opsetc.LibraryError, match="out of GPU memory"):
+        driver.fail("cuMemAlloc_v2", earlier, code)
+        with pytest.raises(opsetc.LibraryError, match=message):
             work(module)
         work(module)
 
@@ -246,6 +271,7 @@ def test_running_out_of_memory_at_any_allocation_is_an_error_that_passes(driver,
         "cuStreamCreate",
         "cuEventCreate",
         "cuMemAlloc_v2",
+        "cuMemHostAlloc",
         "cuMemcpyHtoDAsync_v2",
         "cuMemcpyDtoHAsync_v2",
         "cuLaunchKernel",
@@ -263,15 +289,17 @@ def test_any_call_may_fail(driver, library, symbol):
 
 
 @pytest.mark.parametrize(
-    "symbol", ["cuStreamBeginCapture_v2", "cuLaunchKernel", "cuStreamEndCapture", "cuGraphInstantiateWithFlags"]
+    "symbol",
+    ["cuGraphCreate", "cuGraphAddKernelNode_v2", "cuGraphInstantiateWithFlags", "cuGraphExecKernelNodeSetParams_v2"],
 )
-def test_a_run_that_cannot_be_recorded_launches_its_kernels(driver, library, symbol):
-    module = opsetc.load(library())
-    run_and_check(module)
-    driver.fail(symbol, code=INVALID_VALUE)
-    run_and_check(module, seed=1)
+def test_a_run_whose_graph_the_driver_refuses_launches_its_kernels(driver, library, symbol):
+    module = opsetc.load(library(-1))
+    driver.fail(symbol, after="Kernel" in symbol, code=INVALID_VALUE)
+    for seed, rows in enumerate([50, 50, 40]):
+        run_and_check(module, seed, rows)
+    driver.calls()
+    run_and_check(module, seed=3, rows=40)
     assert not driver.calls()["cuGraphLaunch"]
-    run_and_check(module, seed=2)
 
 
 def test_a_forked_child_is_refused(library):

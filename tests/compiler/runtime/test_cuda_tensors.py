@@ -1,6 +1,5 @@
 """Tensors that are already on the GPU, as inputs and outputs."""
 
-import ctypes
 import sys
 from contextlib import ExitStack
 
@@ -11,61 +10,7 @@ import opsetc
 from opsetc import opset13 as ops
 from support import assert_close, noise
 from support.cuda_stand_in import standing_in
-
-LEGACY_STREAM = ctypes.c_void_p(1)
-
-
-class OnGpu:
-    """NumPy writes the capsule, and this points it at the stand-in's memory. The upload is left waiting in a stream."""
-
-    def __init__(self, cuda, array, device=(2, 0)):
-        self.cuda, self.array, self.device, self.address = cuda, array, device, ctypes.c_void_p()
-        self.size = ctypes.c_size_t(array.nbytes)
-        if array.size:
-            assert not cuda.cuMemAlloc_v2(ctypes.byref(self.address), self.size)
-            assert not cuda.cuMemcpyHtoDAsync_v2(self.address, array.tobytes(), self.size, LEGACY_STREAM)
-
-    def __dlpack_device__(self):
-        return self.device
-
-    def __dlpack__(self, *, stream, max_version=None):
-        assert stream == LEGACY_STREAM.value
-        capsule = self.array.__dlpack__(max_version=max_version)
-        name, header = (b"dltensor_versioned", 32) if max_version else (b"dltensor", 0)
-        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name) + header
-        if self.array.size:
-            ctypes.c_uint64.from_address(tensor).value = self.address.value - 64
-            ctypes.c_uint64.from_address(tensor + 40).value = 64  # byte_offset
-        else:
-            ctypes.c_uint64.from_address(tensor).value = 0
-        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.device
-        return capsule
-
-    def download(self):
-        array = np.empty(self.array.shape, self.array.dtype)
-        if array.size:
-            assert not self.cuda.cuMemcpyDtoHAsync_v2(ctypes.c_void_p(array.ctypes.data), self.address, self.size, None)
-            assert not self.cuda.cuStreamSynchronize(None)
-        return array
-
-    def free(self):
-        assert not self.cuda.cuStreamSynchronize(None)
-        assert not (self.array.size and self.cuda.cuMemFree_v2(self.address))
-
-
-class FromBeforeVersions(OnGpu):
-    def __dlpack__(self, stream):
-        return super().__dlpack__(stream=stream)
-
-
-class TakingNoStream(OnGpu):
-    """As TensorFlow's tensors, which are complete when it hands them over."""
-
-    def __dlpack__(self, *, stream=None, max_version=None):
-        if stream is not None:
-            raise RuntimeError("a stream is not supported")
-        return super().__dlpack__(stream=LEGACY_STREAM.value)
+from support.gpu_tensors import FromBeforeVersions, OnGpu, TakingNoStream
 
 
 @pytest.fixture
@@ -106,6 +51,7 @@ def test_nothing_crosses_to_the_host(driver, library, on_gpu, kind):
         driver.calls()
         results = module.run(inputs, out=out)
         assert not driver.calls().keys() & {"cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync"}
+        assert {stream for x in inputs + out for stream in x.asked_for} == {1}  # the legacy stream
         assert results == {"sum": out[0], "product": out[1]}
         assert_close([x.download() for x in out], [a + b, a * b])
 

@@ -11,12 +11,15 @@ import pytest
 
 import opsetc
 from opsetc import opset14 as ops
+from opsetc.graph import constant
+from opsetc.graph.tracing import keep
 from opsetc.lowering.gpu_kernels import GpuKernels, prelude
 from opsetc.relay_ops.core.fixed_point import BitLength, RoundedProduct
+from opsetc.relay_ops.core.movement import take
 from opsetc.relay_ops.core.softmax import Softmax
 from opsetc.relay_ops.core.windows import Window
 from opsetc.targets import find_gpu
-from support import OPSET_CASES, SHARED, assert_close, check, model_of, needs_shared, noise, sample_of
+from support import OPSET_CASES, ROOT, SHARED, assert_close, check, model_of, needs_shared, noise, sample_of
 from support.layers import layer
 
 needs_device = pytest.mark.skipif(
@@ -103,16 +106,70 @@ def bench_with(model, folder, **limits):
     return subprocess.run(command, env=os.environ | limits, capture_output=True, text=True)
 
 
+def run_with(model, arrays, folder, **limits):
+    opsetc.compile(model, "opencl").save(folder / "net.so")
+    np.savez(folder / "in.npz", *arrays)
+    script = "np.savez('out.npz', *opsetc.load('net.so').run([*np.load('in.npz').values()]).values())"
+    command = [sys.executable, "-c", f"import numpy as np, opsetc; {script}"]
+    subprocess.run(command, cwd=folder, env=os.environ | limits, check=True)
+    with np.load(folder / "out.npz") as outputs:
+        return list(outputs.values())
+
+
 @needs_device
 def test_groups_of_64_are_enough_and_smaller_ones_are_refused(tmp_path):
     build, arrays, _ = layer([Window(24, 3, before=1, after=1)] * 2, 16, 64)
     model = model_of(lambda *values: Softmax(-1)(build(*values)), *arrays)
-    assert bench_with(model, tmp_path, POCL_MAX_WORK_GROUP_SIZE="64").returncode == 0
+    want = list(opsetc.interpret(model, arrays).values())
+    for size in ("64", "128"):
+        assert_close(run_with(model, arrays, tmp_path, POCL_MAX_WORK_GROUP_SIZE=size), want)
     assert "needs groups of 64 work-items" in bench_with(model, tmp_path, POCL_MAX_WORK_GROUP_SIZE="32").stderr
 
 
+# With POCL_MEMORY_LIMIT=1, the largest buffer is 256 MiB.
+
+
 @needs_device
-def test_too_large_a_buffer_is_refused(tmp_path):
+def test_the_weights_may_be_larger_than_the_largest_buffer(tmp_path):
+    tables = [np.random.default_rng(seed).random((90 << 8, 1024), "float32") for seed in range(3)]
+    x, picks = ops.parameter([3], "i64"), np.array([0, 777, len(tables[0]) - 1])
+    model = opsetc.Model([ops.gather(ops.constant(table), x, ops.constant(0)) for table in tables], [x])
+    assert_close(run_with(model, [picks], tmp_path, POCL_MEMORY_LIMIT="1"), [table[picks] for table in tables])
+    assert (tmp_path / "net.so").stat().st_size > 256 << 20
+
+
+@needs_device
+def test_the_arena_may_be_larger_than_the_largest_buffer(tmp_path):
+    """Each tensor takes 136 MiB, so no two fit one buffer, and the last takes the place of the first."""
+
+    def build(a, b, picks):
+        x, results = a + b, []
+        for _ in range(3):
+            keep(x)
+            results.append(take(x, picks, 0))
+            x = take(x, constant(np.arange(x.shape[0])[::-1].copy()), 0) + b
+        return results
+
+    a, b, picks = noise(17 << 8, 1), noise(8192), np.array([0, 99, (17 << 8) - 1])
+    model = model_of(build, a, b, picks)
+    want = [a[picks] + b, a[::-1][picks] + b + b, a[picks] + b + b + b]
+    assert_close(run_with(model, [a, b, picks], tmp_path, POCL_MEMORY_LIMIT="1"), want)
+    assert opsetc.load(tmp_path / "net.so").description["arena_bytes"] > 256 << 20
+
+
+@needs_device
+def test_one_tensor_that_is_too_large_is_refused(tmp_path):
     x = ops.parameter([1 << 14, 1], "f32")
     model = opsetc.Model([x * noise(1 << 13)], [x])
-    assert "largest buffer is 268435456 bytes" in bench_with(model, tmp_path, POCL_MEMORY_LIMIT="1").stderr
+    message = "one tensor takes 536870912 bytes, but the device's largest buffer is 268435456 bytes"
+    assert message in bench_with(model, tmp_path, POCL_MEMORY_LIMIT="1").stderr
+
+
+@needs_device
+def test_the_tutorial_ends_quietly_with_a_loader_and_no_device(tmp_path):
+    (tmp_path / "libcuda.so.1").touch()  # it hides any that this machine has
+    hidden = {"OCL_ICD_VENDORS": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
+    command = [sys.executable, ROOT / "tutorials" / "compile_for_cuda.py"]
+    done = subprocess.run(command, env=os.environ | hidden, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "there is no OpenCL device" in done.stdout

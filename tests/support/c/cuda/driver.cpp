@@ -29,9 +29,12 @@ using Work = std::function<void()>;
 struct CUctx_st { int users; CUresult lasting_error; };
 struct CUfunc_st { string name; const HostKernel *host; std::vector<int> sizes; unsigned most_threads; CUmodule module; };
 struct CUmod_st { string ptx; void *host; std::deque<CUfunc_st> functions; };
-struct CUgraph_st { std::vector<Work> work; };
-struct CUgraphExec_st { std::vector<Work> work; };
-struct CUstream_st { std::deque<Work> work; size_t finished; CUgraph capture; bool is_spoiled; };
+// The memory that `work` uses must be there both when it is given and when it runs.
+struct Command { std::vector<std::pair<CUdeviceptr, size_t>> ranges; Work work; };
+struct CUgraphNode_st { CUgraph graph; CUgraphNodeType type; std::set<CUgraphNode> dependencies; Command command; size_t form; };
+struct CUgraph_st { std::deque<CUgraphNode_st> nodes; };
+struct CUgraphExec_st { std::vector<CUgraphNode> order; std::map<CUgraphNode, Command> commands; };
+struct CUstream_st { std::deque<Work> work; size_t finished; CUgraph capture; bool is_spoiled, is_foreign; };
 struct CUevent_st { unsigned flags; CUstream stream; size_t position; std::chrono::steady_clock::time_point time; };
 
 static const CUdeviceptr DEVICE_TAG = 0x5DE0ull << 48;
@@ -40,11 +43,12 @@ static const size_t ALIGNMENT = 256, GUARD_BYTES = 1 << 20, DEVICE_BYTES = 4ull 
 static std::mutex lock;
 static string calls, violations, failing_call;
 static int calls_before_failure, failure_code, capability = 90, driver_version = 13000;
-static bool is_initialised;
-static CUctx_st primary;
+static bool is_initialised, skips_kernels;
+static CUctx_st primary, foreign;
 static CUstream_st legacy;
 static std::map<const void *, string> handles;  // the live ones, with their kinds
 static std::map<CUdeviceptr, size_t> allocations;
+static std::map<const char *, size_t> page_locked;
 static thread_local int context_depth;
 static thread_local CUstream capturing;
 
@@ -97,15 +101,26 @@ static CUresult drain(CUstream stream, size_t position = SIZE_MAX) {
   return primary.lasting_error;
 }
 
-// The memory that `work` uses must be there both now and when it runs.
-static CUresult enqueue(CUstream stream, std::vector<std::pair<CUdeviceptr, size_t>> ranges, Work work) {
-  auto is_in_device_memory = [=] { return std::ranges::all_of(ranges, [](auto x) { return is_allocated(x.first, x.second); }); };
-  REQUIRE((stream = resolve(stream)) && is_in_device_memory());
-  Work checked = [=] { is_in_device_memory() ? work() : (void)violate("queued work uses freed memory"); };
+static bool is_page_locked(const void *address, size_t bytes) {
+  auto after = page_locked.upper_bound((const char *)address);
+  return after != page_locked.begin() && (const char *)address + bytes <= std::prev(after)->first + std::prev(after)->second;
+}
+
+static bool has_memory(const Command &command) {
+  return std::ranges::all_of(command.ranges, [](auto x) { return is_allocated(x.first, x.second); });
+}
+
+static void carry_out(const Command &command) { has_memory(command) ? command.work() : (void)violate("queued work uses freed memory"); }
+
+static CUresult enqueue(CUstream stream, Command command) {
+  REQUIRE((stream = resolve(stream)) && !stream->is_foreign && has_memory(command));
   if (stream->is_spoiled) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-  stream->capture ? stream->capture->work.push_back(checked) : stream->work.push_back(checked);
+  if (stream->capture) stream->capture->nodes.push_back({stream->capture, CU_GRAPH_NODE_TYPE_EMPTY, {}, command});
+  else stream->work.push_back([=] { carry_out(command); });
   return primary.lasting_error;
 }
+
+static CUresult enqueue(CUstream stream, std::vector<std::pair<CUdeviceptr, size_t>> ranges, Work work) { return enqueue(stream, {ranges, work}); }
 
 // For tests
 
@@ -117,9 +132,11 @@ static const char *take(string &text) {
 
 extern "C" const char *stand_in_take_calls() { return take(calls); }
 extern "C" const char *stand_in_take_violations() { return take(violations); }
-extern "C" int stand_in_resources() { return handles.size() + allocations.size() + primary.users + context_depth; }
+extern "C" int stand_in_resources() { return handles.size() + allocations.size() + page_locked.size() + primary.users + context_depth; }
 extern "C" void stand_in_fail(const char *name, int after, int code) { failing_call = name, calls_before_failure = after, failure_code = code; }
 extern "C" void stand_in_become(int gpu, int driver) { capability = gpu, driver_version = driver; }
+extern "C" void stand_in_skip_kernels(bool skips) { skips_kernels = skips; }  // for counting the calls of a large model
+extern "C" void stand_in_give_to_another_gpu(CUstream stream) { stream->is_foreign = true; }
 
 // Devices and contexts
 
@@ -161,7 +178,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   REQUIRE(device == 0 && primary.users > 0);
   if (--primary.users) return CUDA_SUCCESS;
   primary.lasting_error = CUDA_SUCCESS;
-  REQUIRE(handles.empty() && allocations.empty());
+  REQUIRE(handles.empty() && allocations.empty() && page_locked.empty());
   return CUDA_SUCCESS;
 }
 
@@ -244,23 +261,50 @@ CUresult cuMemFree(CUdeviceptr address) {
   return CUDA_SUCCESS;
 }
 
-// Pageable memory is staged before this returns, which no graph could repeat.
+CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned flags) {
+  BEGIN(NO_CAPTURE);
+  REQUIRE(bytes > 0 && flags == 0);
+  page_locked[(char *)(*address = memset(malloc(bytes), 1, bytes))] = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *address) {
+  BEGIN(NO_CAPTURE);
+  REQUIRE(page_locked.erase((char *)address));
+  free(address);
+  return CUDA_SUCCESS;
+}
+
+// Pageable memory is staged before this returns, which no graph could repeat. Page-locked memory is read in its turn.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
   BEGIN(NO_CAPTURE);
   REQUIRE(is_host(from));
+  if (is_page_locked(from, bytes))
+    return enqueue(stream, {{to, bytes}}, [=] { is_page_locked(from, bytes) ? (void)memcpy(on_host(to), from, bytes) : (void)violate("a copy from freed memory"); });
   return enqueue(stream, {{to, bytes}}, [to, staged = string((const char *)from, bytes)] { staged.copy(on_host(to), staged.size()); });
 }
 
+// A copy to pageable memory may hold the host up until it is done, so the log marks it.
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
   BEGIN(NO_CAPTURE);
   REQUIRE(is_host(to));
-  return enqueue(stream, {{from, bytes}}, [=] { memcpy(to, on_host(from), bytes); });
+  bool is_pageable = !is_page_locked(to, bytes);
+  if (is_pageable) calls += "(pageable) ";
+  return enqueue(stream, {{from, bytes}}, [=] {
+    is_pageable || is_page_locked(to, bytes) ? (void)memcpy(to, on_host(from), bytes) : (void)violate("a copy to freed memory");
+  });
+}
+
+static CUresult copy_command(Command *command, CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+  REQUIRE(to + bytes <= from || from + bytes <= to);
+  *command = {{{to, bytes}, {from, bytes}}, [=] { memcpy(on_host(to), on_host(from), bytes); }};
+  return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   BEGIN(CONTEXT);
-  REQUIRE(to + bytes <= from || from + bytes <= to);
-  return enqueue(stream, {{to, bytes}, {from, bytes}}, [=] { memcpy(on_host(to), on_host(from), bytes); });
+  Command command;
+  return copy_command(&command, to, from, bytes) ?: enqueue(stream, command);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
@@ -276,12 +320,13 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream
 
 // Kernels
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                        unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments, void **extra) {
-  BEGIN(CONTEXT);
-  REQUIRE(function && is_live(function->module) && !extra && !shared_bytes);
-  REQUIRE(grid_x >= 1 && grid_x <= INT32_MAX && grid_y == 1 && grid_z == 1);
-  REQUIRE(block_x >= 1 && block_x <= function->most_threads && block_x <= blocks::MOST_THREADS && block_y == 1 && block_z == 1);
+static CUresult kernel_command(Command *command, const CUDA_KERNEL_NODE_PARAMS &about) {
+  CUfunction function = about.func;
+  unsigned grid_x = about.gridDimX, block_x = about.blockDimX;
+  void **arguments = about.kernelParams;
+  REQUIRE(function && is_live(function->module) && !about.extra && !about.sharedMemBytes && (!about.ctx || about.ctx == &primary));
+  REQUIRE(grid_x >= 1 && grid_x <= INT32_MAX && about.gridDimY == 1 && about.gridDimZ == 1);
+  REQUIRE(block_x >= 1 && block_x <= function->most_threads && block_x <= blocks::MOST_THREADS && about.blockDimY == 1 && about.blockDimZ == 1);
   REQUIRE(function->sizes.size() == strlen(function->host->kinds));
   std::vector<unsigned long long> values;
   std::vector<std::pair<CUdeviceptr, size_t>> pointers;
@@ -293,10 +338,20 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     if (is_pointer && value) pointers.emplace_back(value, 0);
     values.push_back(is_pointer ? (CUdeviceptr)on_host(value) : value);
   }
-  return enqueue(stream, pointers, [=] {
+  *command = {pointers, [=] {
+    if (skips_kernels) return;
     const char *fault = is_live(function->module) ? blocks::run(function->host, values.data(), grid_x, block_x) : "it is unloaded";
     if (fault) primary.lasting_error = violate(function->name + ": " + fault, CUDA_ERROR_ILLEGAL_ADDRESS);
-  });
+  }};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                        unsigned block_z, unsigned shared_bytes, CUstream stream, void **arguments, void **extra) {
+  BEGIN(CONTEXT);
+  Command command;
+  return kernel_command(&command, {function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, arguments, extra})
+             ?: enqueue(stream, command);
 }
 
 // Streams and events
@@ -320,6 +375,13 @@ CUresult cuStreamSynchronize(CUstream stream) {
   REQUIRE((stream = resolve(stream)) && !stream->capture);
   CUresult lasting = drain(stream);  // a failed wait, too, leaves no work behind
   return code ? code : lasting;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+  BEGIN(CONTEXT);
+  REQUIRE((stream = resolve(stream)));
+  *context = stream->is_foreign ? &foreign : &primary;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
@@ -347,6 +409,21 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return enqueue(stream, {}, [recorded = *event] { drain(recorded.stream, recorded.position); });
 }
 
+// An event that was never recorded counts as complete.
+CUresult cuEventQuery(CUevent event) {
+  BEGIN(NO_CAPTURE);
+  REQUIRE(is_live(event));
+  return primary.lasting_error ?: event->stream && event->stream->finished < event->position ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  std::lock_guard guard(lock);
+  CUresult code = admit(__func__, NO_CAPTURE);
+  REQUIRE(is_live(event));
+  CUresult lasting = event->stream ? drain(event->stream, event->position) : primary.lasting_error;
+  return code ? code : lasting;
+}
+
 #undef cuEventElapsedTime  // drivers export both versions, and old ones only this
 extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
   BEGIN(NO_CAPTURE);
@@ -356,7 +433,14 @@ extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUeve
   return CUDA_SUCCESS;
 }
 
-// Graphs
+// Captures, which only tests make
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  BEGIN(CONTEXT);
+  REQUIRE((stream = resolve(stream)));
+  *status = stream->is_spoiled ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   BEGIN(NO_CAPTURE);
@@ -375,16 +459,121 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
   return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
+// Graphs. A node's `form` is what an update may not change.
+
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
+  BEGIN(CONTEXT);
+  REQUIRE(flags == 0);
+  return create(graph, {});
+}
+
+static CUresult describe(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *about, CUcontext) {
+  node->type = CU_GRAPH_NODE_TYPE_KERNEL;
+  return kernel_command(&node->command, *about);
+}
+
+// An update takes only copies of one dimension and some length.
+static CUresult describe(CUgraphNode node, const CUDA_MEMCPY3D *about, CUcontext context) {
+  REQUIRE(context == &primary && about->srcMemoryType == CU_MEMORYTYPE_DEVICE && about->dstMemoryType == CU_MEMORYTYPE_DEVICE);
+  REQUIRE(about->WidthInBytes > 0 && about->Height == 1 && about->Depth == 1);
+  REQUIRE(!about->reserved0 && !about->reserved1 && !about->srcLOD && !about->dstLOD);
+  REQUIRE(!about->srcY && !about->srcZ && !about->dstY && !about->dstZ && !about->srcPitch && !about->dstPitch);
+  node->type = CU_GRAPH_NODE_TYPE_MEMCPY;
+  return copy_command(&node->command, about->dstDevice + about->dstXInBytes, about->srcDevice + about->srcXInBytes, about->WidthInBytes);
+}
+
+// Only an update of the value and the address is sure to be taken.
+static CUresult describe(CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS *about, CUcontext context) {
+  size_t size = about->elementSize;
+  REQUIRE(context == &primary && (size == 1 || size == 2 || size == 4) && about->dst % size == 0 && about->width > 0 && about->height == 1);
+  node->type = CU_GRAPH_NODE_TYPE_MEMSET, node->form = 8 * about->width + size;
+  node->command = {{{about->dst, about->width * size}}, [size, about = *about] {
+    for (size_t i = 0; i < about.width; i++) memcpy(on_host(about.dst) + i * size, &about.value, size);
+  }};
+  return CUDA_SUCCESS;
+}
+
+static CUresult add_node(CUgraphNode *made, CUgraph graph, const CUgraphNode *dependencies, size_t count, auto about, CUcontext context) {
+  REQUIRE(is_live(graph) && (dependencies || !count));
+  CUgraphNode_st node = {graph, {}, {dependencies, dependencies + count}};
+  REQUIRE(node.dependencies.size() == count && std::ranges::all_of(node.dependencies, [=](auto x) { return x && x->graph == graph; }));
+  if (CUresult code = describe(&node, about, context)) return code;
+  REQUIRE(has_memory(node.command));
+  *made = &graph->nodes.emplace_back(node);
+  return CUDA_SUCCESS;
+}
+
+// It changes later launches only, and the node must still be in the graph that `executable` was made from.
+static CUresult update_node(CUgraphExec executable, CUgraphNode node, auto about, CUcontext context) {
+  REQUIRE(is_live(executable) && executable->commands.count(node) && is_live(node->graph));
+  CUgraphNode_st updated = {};
+  if (CUresult code = describe(&updated, about, context)) return code;
+  REQUIRE(updated.type == node->type && updated.form == node->form && has_memory(updated.command));
+  REQUIRE(node->type == CU_GRAPH_NODE_TYPE_KERNEL || has_memory(executable->commands[node]));  // their contexts are compared
+  executable->commands[node] = updated.command;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *before, size_t count, const CUDA_KERNEL_NODE_PARAMS *about) {
+  BEGIN(CONTEXT);
+  return add_node(node, graph, before, count, about, nullptr);
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *before, size_t count, const CUDA_MEMCPY3D *about,
+                              CUcontext context) {
+  BEGIN(CONTEXT);
+  return add_node(node, graph, before, count, about, context);
+}
+
+CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *before, size_t count,
+                              const CUDA_MEMSET_NODE_PARAMS *about, CUcontext context) {
+  BEGIN(CONTEXT);
+  return add_node(node, graph, before, count, about, context);
+}
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *about) {
+  BEGIN(CONTEXT);
+  return update_node(executable, node, about, nullptr);
+}
+
+CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMCPY3D *about, CUcontext context) {
+  BEGIN(CONTEXT);
+  return update_node(executable, node, about, context);
+}
+
+CUresult cuGraphExecMemsetNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS *about, CUcontext context) {
+  BEGIN(CONTEXT);
+  return update_node(executable, node, about, context);
+}
+
+// Of the nodes that may run next, the one that was added last does, so a missing dependency shows.
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
   BEGIN(NO_CAPTURE);
   REQUIRE(is_live(graph) && flags == 0);
-  return create(executable, {graph->work});
+  CUgraphExec_st made;
+  std::map<CUgraphNode, std::vector<CUgraphNode>> followers;
+  std::map<CUgraphNode, size_t> waits;
+  std::vector<CUgraphNode> ready;
+  for (CUgraphNode_st &node : graph->nodes) {
+    for (CUgraphNode before : node.dependencies) followers[before].push_back(&node);
+    if (!(waits[&node] = node.dependencies.size())) ready.push_back(&node);
+    made.commands[&node] = node.command;
+  }
+  while (!ready.empty()) {
+    made.order.push_back(ready.back());
+    ready.pop_back();
+    for (CUgraphNode next : followers[made.order.back()])
+      if (!--waits[next]) ready.push_back(next);
+  }
+  return create(executable, made);
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   BEGIN(NO_CAPTURE);
   REQUIRE(is_live(executable));
-  return enqueue(stream, {}, [=] { for (const Work &work : executable->work) if (!primary.lasting_error) work(); });
+  std::vector<Command> commands;
+  for (CUgraphNode node : executable->order) commands.push_back(executable->commands[node]);
+  return enqueue(stream, {}, [=] { for (const Command &command : commands) if (!primary.lasting_error) carry_out(command); });
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {

@@ -23,10 +23,12 @@ import onnx
 import runners
 from compare import CONTRACT, errors
 from gpu_run import LIBRARIES, batch_of
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import opsetc
 from opsetc.testing import assert_close, contract_bound
 
+MODES = {"f32": "f32", "fast": "fast", "f16": "f32"}  # with their precisions; the last converts the model
 PERIODS = (29, 31)  # of repeated weights along their first axes; no tile is a multiple, so a wrong index still shows
 
 
@@ -71,6 +73,10 @@ def with_shape(original, shape):
     return model
 
 
+def in_mode(model, mode):
+    return convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True) if mode == "f16" else model
+
+
 def for_torch(graph):
     """The graph in plain Python and NumPy."""
     tensors, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
@@ -92,21 +98,32 @@ def prepare_model(path, folder, arguments):
     if not arguments.own_weights:
         repeat_weights(original)
     with tempfile.TemporaryDirectory() as scratch:
-        onnx.save(with_shape(original, pair.shape), paired := Path(scratch, "pair.onnx"))
-        want, other = (peer(paired, {name: pair}, 1)() for peer in (runners.onnx_runtime, runners.openvino))
-    bounds = {
-        precision: [
-            max(contract_bound(x, precision), CONTRACT[precision][1] * spread)
-            for x, spread in zip(want, errors(other, want))
-        ]
-        for precision in arguments.precisions
-    }
+
+        def outputs(peer, mode):
+            onnx.save(in_mode(with_shape(original, pair.shape), mode), paired := Path(scratch, "pair.onnx"))
+            return peer(paired, {name: pair}, 1)()
+
+        want, bounds = outputs(runners.onnx_runtime, "f32"), {}
+        for mode in arguments.modes:
+            # What rounding does to this model: between two runtimes, or between its f32 and its f16 form.
+            other = outputs(runners.onnx_runtime, mode) if mode == "f16" else outputs(runners.openvino, "f32")
+            precision = MODES[mode]
+            bounds[mode] = [
+                max(
+                    contract_bound(x.astype("float16") if mode == "f16" else x, precision),
+                    CONTRACT[precision][1] * spread,
+                )
+                for x, spread in zip(want, errors(other, want))
+            ]
     about = {"image": image, "want": want, "bounds": bounds, "network": for_torch(original.graph)}
     (folder / "model.pickle").write_bytes(pickle.dumps(about))
     records = arguments.records if arguments.records.exists() else None
-    for batch, precision in itertools.product(arguments.batches, arguments.precisions):
-        images, stem = batch_of(pair, batch), f"{batch}_{precision}"
-        model, options = with_shape(original, images.shape), {"target": arguments.target, "precision": precision}
+    for batch, mode in itertools.product(arguments.batches, arguments.modes):
+        images, stem = batch_of(pair, batch), f"{batch}_{mode}"
+        model, options = (
+            in_mode(with_shape(original, images.shape), mode),
+            {"target": arguments.target, "precision": MODES[mode]},
+        )
         opsetc.compile(model, records=records, name="net", **options).save(folder / f"{stem}.so")
         if arguments.tune:
             limits = {"candidates": arguments.tune, "megabytes": arguments.megabytes}
@@ -130,7 +147,7 @@ def main():
     )
     parser.add_argument("--target", default="cuda-sm_90")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--precisions", nargs="+", choices=["f32", "fast"], default=["f32", "fast"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--tune", type=int, default=0, metavar="CANDIDATES", help="export so many for each library")
     parser.add_argument("--megabytes", type=float, default=1000, help="the most that each export may take")
     parser.add_argument("--results", type=Path, help="an earlier run's results, to add to the records first")

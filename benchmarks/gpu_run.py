@@ -1,7 +1,8 @@
 """Check the libraries in this folder, time them beside PyTorch, and measure the candidates of their tuning.
 
 benchmarks/gpu.py makes the folder. A time is the median of whole calls, each waited for, on tensors that stay on the
-GPU. PyTorch gets the better of its two layouts and cuDNN's own search; it uses TF32 only beside `fast`.
+GPU. PyTorch gets the better of its two layouts and cuDNN's own search; it uses TF32 only beside `fast`, and
+f16 beside an f16 model.
 """
 
 import argparse
@@ -50,18 +51,18 @@ def median_seconds(call, seconds):
     return statistics.median(times)
 
 
-def time_torch(network, x, precision, seconds):
+def time_torch(network, x, mode, seconds):
     """Its outputs, and its times by name."""
     import torch
     from torch_network import torch_network
 
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "fast"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "fast"
     wait = torch.cuda.synchronize if x.is_cuda else lambda: None
 
     def measure(layout):
         sample = x.contiguous(memory_format=layout)
-        run = torch_network(network, sample, layout)
+        run = torch_network(network, sample, layout, torch.float16 if mode == "f16" else torch.float32)
         times = {"eager": median_seconds(lambda: (run(sample), wait()), seconds)}
         if x.is_cuda:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -78,7 +79,7 @@ def measure_model(path, device, seconds):
     import torch
 
     about, module = pickle.loads(path.with_name("model.pickle").read_bytes()), opsetc.load(path)
-    batch, precision = module.inputs[0].shape[0], module.description["precision"]
+    batch, mode = module.inputs[0].shape[0], path.stem.partition("_")[2]
     images = batch_of(np.concatenate([about["image"], about["image"][..., ::-1]]), batch)
     x, want = torch.from_numpy(images).contiguous().to(device), [batch_of(y, batch) for y in about["want"]]
     out = [torch.zeros(y.shape, device=device) for y in want]
@@ -88,18 +89,18 @@ def measure_model(path, device, seconds):
         assert all(x.is_close for x in differences), "; ".join(map(str, differences))
         return max(x.error / float(np.abs(y).max()) for x, y in zip(differences, want))
 
-    error_of(module.run([images]).values(), about["bounds"][precision])
+    error_of(module.run([images]).values(), about["bounds"][mode])
     # An OpenCL library takes only the host's memory.
     is_direct = x.is_cuda and module.description["target"].startswith("cuda")
     inputs, targets = ([x], out) if is_direct else ([images], [y.cpu().numpy() for y in out])
     times = {"opsetc": median_seconds(lambda: module.run(inputs, out=targets), seconds)}
-    error = error_of([y.cpu().numpy() for y in out] if is_direct else targets, about["bounds"][precision])
-    theirs, their_times = time_torch(about["network"], x, precision, seconds)
+    error = error_of([y.cpu().numpy() for y in out] if is_direct else targets, about["bounds"][mode])
+    theirs, their_times = time_torch(about["network"], x, mode, seconds)
     return {
         "model": path.parent.name,
         "device": torch.cuda.get_device_name() if x.is_cuda else device,
         "batch": batch,
-        "precision": precision,
+        "mode": mode,
         "tuned": module.tuned_workloads,
         "seconds": times | their_times,
         "error": error,
@@ -123,7 +124,7 @@ def each_in_a_child(function, paths, failures, *arguments):
 
 def cells(row):
     ours = row["seconds"]["opsetc"]
-    result = {"Model": row["model"], "Batch": str(row["batch"]), "Precision": row["precision"]}
+    result = {"Model": row["model"], "Batch": str(row["batch"]), "Mode": row["mode"]}
     result |= {"Tuned": "{} of {}".format(*row["tuned"]), "opsetc ms": f"{1e3 * ours:.4g}"}
     result |= {
         f"PyTorch {name} ms": f"{1e3 * t:.4g} ({t / ours:.2f}x)"

@@ -90,8 +90,8 @@ OPS = {
 }
 
 
-def torch_network(network, sample, layout):
-    """The function of inputs like `sample`. What depends only on shapes is computed here, once.
+def torch_network(network, sample, layout, dtype):
+    """The function of inputs like `sample`, in `dtype` within. What depends only on shapes is computed here, once.
 
     `network` comes from gpu.py.
     """
@@ -102,8 +102,10 @@ def torch_network(network, sample, layout):
         if not tensor.is_floating_point() or not tensor.ndim or name in read_on_host:
             known[name] = tensor
         else:
-            known[name] = tensor.to(sample.device, memory_format=layout if tensor.ndim == 4 else torch.preserve_format)
-    values = {**known, "": None, network["input"]: sample}
+            known[name] = tensor.to(
+                sample.device, dtype, memory_format=layout if tensor.ndim == 4 else torch.preserve_format
+            )
+    values = {**known, "": None, network["input"]: sample.to(dtype)}
     for op, inputs, output, attributes in network["nodes"]:
         function = OPS[op](**attributes)
         values[output] = function(*(values[name] for name in inputs))
@@ -117,11 +119,11 @@ def torch_network(network, sample, layout):
             spent.append(name)
 
     def run(x):
-        values = {**known, "": None, network["input"]: x}
+        values = {**known, "": None, network["input"]: x.to(dtype)}
         for function, inputs, output, spent in steps:
             values[output] = function(*[values[name] for name in inputs])
             for name in spent:
                 del values[name]
-        return [values[name] for name in network["outputs"]]
+        return [values[name].float() for name in network["outputs"]]
 
     return run

@@ -127,20 +127,26 @@ class Tiling:
         return dims.ceildiv(gemm.rows, self.rows), dims.ceildiv(gemm.columns, self.columns)
 
     def product_work(
-        self, gpu: Gpu, groups: int, rows: int, columns: int, depth: int, arithmetic: Arithmetic = FLOATS
+        self,
+        gpu: Gpu,
+        groups: int,
+        rows: int,
+        columns: int,
+        depth: int,
+        arithmetic: Arithmetic = FLOATS,
+        pieces: int = 1,
     ) -> list[Work]:
+        """Each quad of the left side comes in so many `pieces`."""
         blocks = groups * -(-rows // self.rows) * -(-columns // self.columns) * self.splits
         slices, sums = -(-depth // (self.depth * self.splits)), self.tall * self.wide
         stages, written = self.stages(gpu, slices, arithmetic), 4 * self.splits * groups * rows * columns
         size, density = self.slice_bytes(arithmetic), arithmetic.right_density
         if self.on_tensor_cores:
             rounds = self.depth // arithmetic.step
-            converted = rounds * (
-                QUAD * self.tall * arithmetic.converts_left + 2 * self.wide * (arithmetic.right != "fragments")
-            )
+            converted = QUAD * self.tall * arithmetic.converts_left + 2 * self.wide * (arithmetic.right != "fragments")
             step = {
                 "matrix_products": len(arithmetic.products) * rounds * sums // 4,
-                "split_values": converted * (1 if arithmetic.is_split else SHARE_OF_A_SPLIT),
+                "split_values": rounds * converted * (1 if arithmetic.is_split else SHARE_OF_A_SPLIT),
                 "shared_reads": self.depth // MMA_DEPTH * (self.tall + self.wide // 2 // density),
             }
         else:
@@ -155,7 +161,7 @@ class Tiling:
             steps=slices,
             steps_ahead=stages - 1,
             shared_bytes=stages * size,
-            fetches=size / (4 * QUAD * self.threads),
+            fetches=(size + (pieces - 1) * 4 * self.depth * self.rows) / (4 * QUAD * self.threads),
             **step,
         )
         quads = groups * rows * -(-columns // QUAD)
@@ -258,9 +264,9 @@ def _steps(code: GpuCode, sums: Tensor, roundings: Dim, count: Dim, terms: int) 
     cells, period = range(int(sums.size)), PIECE // terms
     totals = code.holding([0] * len(cells), sums.dtype)
     for piece in code.counting(dims.ceildiv(count, period)):
-        first = code.let(lift(piece * period, code.index_type))
-        for step in code.loop(first, minimum(first + period, count)):
-            yield code.narrow(step)
+        first = code.index(piece * period)
+        for step in code.loop(period if count % period == 0 else minimum(lift(count - first), period)):
+            yield first + code.narrow(step)
         for i in cells:
             totals[i], sums[i] = two_sum(code, totals[i], sums[i])
     for i in cells:

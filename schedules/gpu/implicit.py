@@ -69,7 +69,10 @@ class Implicit(Tiling, LayerAlgorithm):
 
     def work(self, layer: Layer, gpu: Gpu) -> list[Work]:
         arithmetic = self.arithmetic(layer)
-        return self.product_work(gpu, *_sizes(layer, arithmetic), arithmetic)
+        is_converted = arithmetic.sum_type == "float32" and self.on_tensor_cores and not arithmetic.converts_left
+        unit = QUAD * (QUAD if arithmetic.byte_type else 1)
+        has_quads = is_converted or not (layer.is_strided or any(n % unit for n in layer.channels))
+        return self.product_work(gpu, *_sizes(layer, arithmetic), arithmetic, 1 if has_quads else QUAD)
 
     def write(self, site: GpuSite, product: Product) -> None:
         arithmetic = self.arithmetic(layer_of(product))

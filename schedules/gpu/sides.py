@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,7 +13,7 @@ from opsetc.dtypes import Array
 from opsetc.graph import Dim, dims
 from opsetc.relay_ops.core.movement import is_inside
 from opsetc.relay_ops.core.windows import Window
-from opsetc.relay_ops.kernel import Expr, Tensor, minimum
+from opsetc.relay_ops.kernel import Expr, Tensor, const, lift, minimum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.gemm import Tiling
@@ -89,12 +92,13 @@ def window_side(
         image, *pixel = code.indices(code.let(minimum(row, dims.product(extents) - 1)), extents)
         corner = [code.index(axis.source(i, 0)) for axis, i in zip(axes, pixel)]
         starts = [code.index(source.offset([image, *corner])) for source in sources]
+        exists = _tap_test(code, [axes[i] for i in padded], [corner[i] for i in padded])
 
         def read(k: Expr) -> Iterator[Piece]:
             for i in range(0, QUAD, count):
                 *taps, channel = code.indices(k + i, depths)
                 reach = [tap * axis.dilation for tap, axis in zip(taps, axes)]
-                inside = is_inside([a + b for a, b in zip(corner, reach)], sources[0].shape[1:], padded)
+                inside = exists([taps[n] for n in padded])
                 inside = inside if is_whole else (k + i < depth) & inside
                 first: Dim = 0
                 for source, start in zip(sources, starts):
@@ -107,6 +111,30 @@ def window_side(
         return read
 
     return Side(True, reader, fill, convert)
+
+
+def _tap_test(code: GpuCode, axes: Sequence[Window], corner: Sequence[Int]) -> Callable[[Sequence[Int]], Expr]:
+    """Whether a tap of the window at `corner` is in the input. With a bit for each tap of each axis, it is one test."""
+
+    def is_within(axis: Window, first: Int, tap: Int) -> Expr:
+        return lift(is_inside([first + tap * axis.dilation], [axis.size]), "bool")
+
+    *shifts, count = itertools.accumulate((axis.kernel for axis in axes), initial=0)
+    if not 0 < count <= 32:
+        return lambda taps: functools.reduce(operator.and_, map(is_within, axes, corner, taps), lift(True))
+    bits = (
+        (~is_within(axis, first, tap)).astype("uint32") << (shift + tap)
+        for axis, first, shift in zip(axes, corner, shifts)
+        for tap in range(axis.kernel)
+    )
+    outside = code.let(functools.reduce(operator.or_, bits))
+
+    def test(taps: Sequence[Int]) -> Expr:
+        # Beyond the depth, where the answer does not matter, the first tap could pass the width of the word.
+        wanted = (const(1 << shift, "uint32") << (lift(tap).astype("uint32") & 31) for tap, shift in zip(taps, shifts))
+        return (outside & functools.reduce(operator.or_, wanted)) == 0
+
+    return test
 
 
 def converted_sources(

@@ -25,7 +25,7 @@ class RegisterTile:
         y, x, lane_y, lane_x = code.indices(
             code.thread, [down // warp_down, across // warp_across, warp_down, warp_across]
         )
-        self.y, self.x = code.let(y * warp_down + lane_y), code.let(x * warp_across + lane_x)
+        self.y, self.x = code.opaque(y * warp_down + lane_y), code.opaque(x * warp_across + lane_x)
 
     def accumulate(self, left: Slice, right: Slice) -> None:
         for k in range(0, left.depth, QUAD):

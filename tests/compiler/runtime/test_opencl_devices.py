@@ -1,6 +1,8 @@
 """OpenCL on devices that have less than PoCL: no f64, small groups, small buffers."""
 
+import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import opsetc
 from opsetc import opset14 as ops
 from opsetc.graph import constant
 from opsetc.graph.tracing import keep
+from opsetc.lowering.build import RUNTIME
 from opsetc.lowering.gpu_kernels import GpuKernels, prelude
 from opsetc.relay_ops.core.fixed_point import BitLength, RoundedProduct
 from opsetc.relay_ops.core.movement import take
@@ -163,6 +166,48 @@ def test_one_tensor_that_is_too_large_is_refused(tmp_path):
     model = opsetc.Model([x * noise(1 << 13)], [x])
     message = "one tensor takes 536870912 bytes, but the device's largest buffer is 268435456 bytes"
     assert message in bench_with(model, tmp_path, POCL_MEMORY_LIMIT="1").stderr
+
+
+@needs_device
+def test_a_growing_buffer_stops_at_the_largest(tmp_path):
+    x = ops.parameter([-1, 1], "f32")
+    opsetc.compile(opsetc.Model([x + noise(1 << 10)], [x]), "opencl").save(tmp_path / "net.so")
+    script = """import numpy as np, opsetc
+module = opsetc.load("net.so")
+for mebibytes in (150, 220):
+    (y,) = module.run([np.ones((mebibytes << 8, 1), "float32")]).values()
+    np.save("row.npy", y[-1])"""
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"POCL_MEMORY_LIMIT": "1"}, check=True
+    )
+    assert_close(np.load(tmp_path / "row.npy"), 1 + noise(1 << 10))
+
+
+@needs_device
+@pytest.mark.parametrize(
+    ("earlier", "code", "message"),
+    [
+        (0, -6, "out of host memory: clCreateBuffer failed with OpenCL error -6"),
+        (1, -4, "out of GPU memory: clCreateBuffer failed with OpenCL error -4"),
+        (2, -34, ": clCreateBuffer failed with OpenCL error -34"),
+    ],
+)
+def test_a_failed_allocation_gives_the_drivers_error(tmp_path, earlier, code, message):
+    """A loader of our own hands each call to the real one, with more arguments than any takes."""
+    ctypes.CDLL("libOpenCL.so.1")
+    real = re.search(r"/\S*libOpenCL\.so\S*", Path("/proc/self/maps").read_text())[0]
+    listed = ", ".join(f"long {x}" for x in "abcdefghi")
+    source = "#include <dlfcn.h>\nstatic int count;\n"
+    for name in re.findall(r"F\([^,]+, (cl\w+)", (RUNTIME / "gpu_opencl.h").read_text()):
+        fails = f"if (count++ == {earlier}) return *(int *)e = {code}, 0;" * (name == "clCreateBuffer")
+        function = f'((long (*)({listed}))dlsym(dlopen("{real}", RTLD_NOW), "{name}"))'
+        source += f"long {name}({listed}) {{ {fails} return {function}({', '.join('abcdefghi')}); }}\n"
+    command = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libOpenCL.so.1", "-x", "c", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    x = ops.parameter([40], "f32")
+    errors = bench_with(opsetc.Model([x * noise(40)], [x]), tmp_path, LD_LIBRARY_PATH=str(tmp_path)).stderr
+    assert message in errors
+    assert ("out of" in errors) == ("out of" in message)
 
 
 @needs_device

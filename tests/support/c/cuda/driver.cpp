@@ -115,8 +115,13 @@ static void carry_out(const Command &command) { has_memory(command) ? command.wo
 static CUresult enqueue(CUstream stream, Command command) {
   REQUIRE((stream = resolve(stream)) && !stream->is_foreign && has_memory(command));
   if (stream->is_spoiled) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-  if (stream->capture) stream->capture->nodes.push_back({stream->capture, CU_GRAPH_NODE_TYPE_EMPTY, {}, command});
-  else stream->work.push_back([=] { carry_out(command); });
+  if (CUgraph graph = stream->capture) {
+    std::set<CUgraphNode> before;
+    if (!graph->nodes.empty()) before.insert(&graph->nodes.back());
+    graph->nodes.push_back({graph, CU_GRAPH_NODE_TYPE_EMPTY, before, command});
+  } else {
+    stream->work.push_back([=] { carry_out(command); });
+  }
   return primary.lasting_error;
 }
 
@@ -433,7 +438,7 @@ extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUeve
   return CUDA_SUCCESS;
 }
 
-// Captures, which only tests make
+// Captures, which callers and stored libraries make
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   BEGIN(CONTEXT);

@@ -36,7 +36,8 @@ def attend_few(x: Operands, is_active: Dim) -> None:
     plan = _Plan(x)
     pieces = dims.maximum(dims.ceildiv(x.length, plan.keys), 1)
     results, bundles = Results(x, pieces, is_active), dims.ceildiv(x.lines, plan.together)
-    for *group, piece, bundle in x.code.blocks(*x.groups, pieces, is_active * bundles, threads=plan.threads):
+    grid = [*x.groups, pieces, is_active * bundles]
+    for *group, piece, bundle in x.code.blocks(*grid, threads=plan.threads, resident=plan.resident):
         _Piece(x, plan, group, piece, bundle).run(results)
     results.merge(MERGERS)
 
@@ -50,6 +51,8 @@ class _Plan:
         self.value_lanes = min(max(chunks, LANES), self.threads // QUAD)
         is_light = self.value_lanes <= MOST_IN_FLIGHT and self.together <= MOST_TOGETHER // 2
         self.keys = self.threads if is_light else self.threads // 2
+        # Blocks on a core, which leave a thread all the registers, or 168, or 128.
+        self.resident = 2 if self.together > MOST_TOGETHER // 2 else 3 if x.code.index_type == "int64" else 4
 
 
 class _Piece:

@@ -33,7 +33,8 @@ def attend_many(x: Operands, is_active: Dim) -> None:
     results = Results(x, pieces, is_active, may_overflow=tiling.dtype != "float16")
     grid = [*x.groups, is_active * tiles, pieces, parts]
     # A long sum moves its part into memory now and then, which leaves the registers to the tile.
-    is_long = dims.ceildiv(x.length, pieces) > LONGEST_PLAIN_DEPTH * _terms_at_once(tiling)
+    roundings = x.length // _terms_at_once(tiling)
+    is_long = dims.all_of(roundings > LONGEST_PLAIN_DEPTH, roundings // pieces > PIECE)
     cells = [tiling.tall, tiling.long + 2, tiling.threads]
     carried = code.temporary([is_long * grid[0], *grid[1:], *cells], "float32")
     for place in code.blocks(*grid, threads=tiling.threads, resident=tiling.resident(x)):

@@ -16,6 +16,8 @@ from opsetc.schedules.gpu.site import GpuSite
 from opsetc.schedules.layer import is_unit
 from opsetc.schedules.strided_views import StridedView
 
+SMALLEST_LATE_SCALE = 1e-30  # a difference that overflows before it is scaled must still give a weight of 0
+
 
 class Source:
     """Queries, keys or values as [*batch, rows, width], read a quad of words at a time where they lie so."""
@@ -104,6 +106,9 @@ class Operands(AttentionOperands):
         )
         self.groups = self.batch[:-1] if self.sharers > 1 else self.batch
         self.lines = self.rows * self.sharers
+        # If nothing comes between the scale and the exponential, the scores stay unscaled and one product does both.
+        is_plain = not (self.whole.bias or self.whole.sinks or self.op.softcap > 0)
+        self._scales_late = is_plain and SMALLEST_LATE_SCALE <= self.op.scale <= 1
 
     @property
     def thread(self) -> Expr:
@@ -124,7 +129,7 @@ class Operands(AttentionOperands):
 
     def score(self, head: Head, row: Expr, key: Expr, product: Expr) -> Expr:
         """Before the limits. Beyond the last key, it is anything."""
-        score = self.capped(product * self.op.scale)
+        score = product if self._scales_late else self.capped(product * self.op.scale)
         if not head.bias:
             return score
         last = lift(self.length - 1, "int32")
@@ -138,7 +143,8 @@ class Operands(AttentionOperands):
 
     def power(self, score: Expr, largest: Expr) -> Expr:
         """e^(score - largest). GPUs have an instruction for powers of 2."""
-        return self.code.let(maths.libm("opsetc_quick_exp2", (score - largest) * math.log2(math.e)))
+        rate = math.log2(math.e) * (self.op.scale if self._scales_late else 1)
+        return self.code.let(maths.libm("opsetc_quick_exp2", (score - largest) * rate))
 
     def factor(self, weight: Expr) -> Expr:
         """What values are multiplied by. If NaN counts as 0, only the total of the weights keeps it."""

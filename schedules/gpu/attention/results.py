@@ -15,7 +15,7 @@ from opsetc.schedules.gpu.attention.operands import Operands, Query, larger
 from opsetc.schedules.gpu.code import QUAD
 from opsetc.schedules.gpu.site import run_length
 
-MERGING_THREADS = 128
+MERGING_THREADS, RESIDENT = 128, 6  # a thread then has 80 registers
 AT_ONCE = 4  # pieces whose reads a thread has under way
 
 StoreSums: TypeAlias = Callable[[Expr, Sequence[Expr]], None]  # (column, a quad or a pair of sums)
@@ -84,18 +84,18 @@ class Results:
             return
         threads = min(MERGING_THREADS, code.gpu.most_threads)
         spacing = threads // team
-        for (block,) in code.blocks(dims.ceildiv(count, spacing), threads=threads):
+        for (block,) in code.blocks(dims.ceildiv(count, spacing), threads=threads, resident=RESIDENT):
             member, item = code.let(code.thread // spacing), code.let(block * spacing + code.thread % spacing)
             *index, row, quad = code.indices(code.let(minimum(item, count - 1)), [*x.batch, x.rows, self.quads])
             query, column = Query(index, lift(row, code.index_type)), x.number(quad * QUAD)
-            own = self.partials.at(code.index(x.query_number(*query)))
+            own, last = self.partials.at(code.index(x.query_number(*query))), x.number(pieces - 1)
 
             def each_piece() -> Iterator[tuple[Expr, Expr]]:
                 """Its offset, and whether it exists. No branch holds up the reads."""
                 for step in code.counting(dims.ceildiv(pieces, team * AT_ONCE)):
                     for i in code.counting(AT_ONCE, unroll=True):
-                        piece = code.let((step * AT_ONCE + i) * team + member)
-                        yield code.let(own.offset([minimum(piece, pieces - 1)])), piece < pieces
+                        piece = x.number((step * AT_ONCE + i) * team + member)
+                        yield code.let(own.offset([code.narrow(minimum(piece, last))])), piece <= last
 
             peak = code.variable(LOWEST)
             for start, _ in each_piece():

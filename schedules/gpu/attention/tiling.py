@@ -99,6 +99,7 @@ class Tiling:
     def all_registers(self, x: Operands) -> int:
         """With the addresses that a GEMM would not need, and the operands that NVRTC reads early."""
         addresses = 2 * self.tall * bool(x.whole.bias) + 16 * (x.code.index_type == "int64")
+        addresses += 16 * sum(not source.has_quads for source in (x.keys, x.values)) + 24 * (not self.keeps_queries)
         return self.registers(x) + addresses + (24 if self.on_tensor_cores else 40)
 
     def resident(self, x: Operands) -> int:

@@ -78,9 +78,11 @@ def test_a_bias_with_rough_data(gpu):
         assert_close(run(queries, keys, values, bias), want)
         assert np.isnan(run(queries, keys, values, bias - np.inf)).all()
     for rows in (1, 5):
-        queries, keys, values = operands(rows, 60_000)
-        got = run(queries, keys * 0, values * 0 + 0.1, np.zeros((rows, 60_000), "float32"))
+        queries, keys, values = operands(rows, 40_000)
+        got = run(queries, keys * 0, values * 0 + 0.1, np.zeros((rows, 40_000), "float32"))
         np.testing.assert_allclose(got, 0.1, rtol=4e-6)
+        rising = np.tile(np.arange(40_000, dtype="float32") / 200, (rows, 1))  # earlier sums must keep shrinking
+        assert_close(run(queries, keys, values, rising), softmax_attention(queries, keys, values, 0.25, rising))
 
 
 def test_every_extra_at_once_and_garbage_in_unseen_keys(gpu):

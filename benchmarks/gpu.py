@@ -74,7 +74,7 @@ def with_shape(original, shape):
 
 
 def in_mode(model, mode):
-    return convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True) if mode == "f16" else model
+    return convert_float_to_float16(model, keep_io_types=True) if mode == "f16" else model
 
 
 def for_torch(graph):

@@ -104,6 +104,8 @@ def prepare_model(path, folder, arguments):
             return peer(paired, {name: pair}, 1)()
 
         want, bounds = outputs(runners.onnx_runtime, "f32"), {}
+        if any(x.min() == x.max() for x in want):
+            raise SystemExit(f"{path}: an output is the same everywhere, so it would check nothing; try --own-weights")
         for mode in arguments.modes:
             # What rounding does to this model: between two runtimes, or between its f32 and its f16 form.
             other = outputs(runners.onnx_runtime, mode) if mode == "f16" else outputs(runners.openvino, "f32")

@@ -31,8 +31,7 @@ PRODUCTS = ("HMMA", "IMMA", "FFMA")  # a loop counts the first of these that it 
 GEMMS = ("implicit", "tensor", "winograd")
 
 
-def instructions(cubin):
-    """Its listing."""
+def disassembled(cubin):
     program = distribution("nvidia-cuda-nvdisasm").locate_file("nvidia/cu13/bin/nvdisasm")
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
@@ -65,7 +64,7 @@ def gemms(model, target, precision):
             for kernel in site.code.kernels if choice.workload not in seen else ():
                 source = gpu_kernels.prelude(gpu) + gpu_kernels.printed("gemm", kernel.function, kernel.threads, gpu)
                 compiled = compile_cuda(source, gpu)
-                if loop := main_loop(instructions(compiled.cubin)):
+                if loop := main_loop(disassembled(compiled.cubin)):
                     seen[choice.workload] = loop, compiled.log
             if choice.workload in seen:  # a short product is unrolled whole
                 yield site.summary, *seen[choice.workload]
@@ -82,12 +81,12 @@ def spilled(log):
 def layers():
     rng = np.random.default_rng(0)
     for dtype, precision in (("f32", "f32"), ("f32", "fast"), ("f16", "f32"), ("bf16", "f32")):
-        for shape, weight_shape in (([32, 256, 56, 56], [256, 256, 3, 3]), ([4096, 1024], [1024, 4096])):
+        for shape, weight_shape in (([32, 56, 56, 256], [256, 256, 3, 3]), ([4096, 1024], [1024, 4096])):
             x = ops.parameter(shape, dtype)
             weights = ops.convert(ops.constant(rng.standard_normal(weight_shape, "float32")), dtype)
             if len(shape) == 4:
                 stride = 2 if dtype == precision else 1  # which rules out Winograd
-                y = ops.convolution(ops.relu(x), weights, [stride, stride], [1, 1], [1, 1], [1, 1])
+                y = ops.convolution(ops.transpose(x, [0, 3, 1, 2]), weights, [stride, stride], [1, 1], [1, 1], [1, 1])
             else:
                 y = ops.matmul(x, weights, False, False)
             yield f"{dtype} {y.get_type_name()}", opsetc.Model([ops.relu(y)], [x]), precision

@@ -1,4 +1,4 @@
-"""The matrix product under every GPU convolution, matmul and attention.
+"""The matrix product under every GPU convolution and matmul.
 
 A block takes a tile of the result. While it multiplies one slice of the depth from shared memory, the next few are on
 their way to other buffers: one barrier a slice, and memory's latency is hidden.

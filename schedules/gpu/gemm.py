@@ -263,10 +263,12 @@ def _steps(code: GpuCode, sums: Tensor, roundings: Dim, count: Dim, terms: int) 
         return
     cells, period = range(int(sums.size)), PIECE // terms
     totals = code.holding([0] * len(cells), sums.dtype)
-    for piece in code.counting(dims.ceildiv(count, period)):
-        first = code.index(piece * period)
-        for step in code.loop(period if count % period == 0 else minimum(lift(count - first), period)):
-            yield first + code.narrow(step)
+    step = code.variable(0, code.index_type)
+    with code.repeat_while(step < count):
+        end = code.let(minimum(step + period, count))
+        with code.repeat_while(step < end):
+            yield step
+            step.set(step + 1)
         for i in cells:
             totals[i], sums[i] = two_sum(code, totals[i], sums[i])
     for i in cells:

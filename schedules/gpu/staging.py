@@ -76,11 +76,17 @@ class Slice:
     """
 
     code: GpuCode
-    cells: Tensor
+    cells: Tensor  # of all the buffers
+    start: Int
     extent: int
     depth: int
     along_depth: bool
     spacing: int = 0  # of four depths that a warp reads at once, if it does. Quads the other way are then swizzled too.
+
+    @classmethod
+    def of(cls, code: GpuCode, buffers: Tensor, number: Int, along_depth: bool, spacing: int) -> Slice:
+        extent, depth = map(int, buffers.shape[1:])
+        return cls(code, buffers.flat, number * (extent * depth), extent, depth, along_depth, spacing)
 
     def position_of(self, slot: Int) -> Int:
         return slot % (self.extent // QUAD) * QUAD + slot // (self.extent // QUAD)
@@ -89,13 +95,14 @@ class Slice:
         """Of a quad along the depth, in the slot that is a constant `later` than `slot`."""
         slot, line = slot + later % BANK_QUADS, self.depth // QUAD
         swizzle = slot % 2 * 4 + slot // 2 % 4 if line == BANK_QUADS else slot // (BANK_QUADS // line) % line
-        quad = lift(swizzle, self.code.index_type) ^ quad
-        return slot * self.depth + quad * QUAD + (later - later % BANK_QUADS) * self.depth
+        # With the quad's number last, the reads of a slot share the rest of their arithmetic.
+        first = lift(self.start + (slot * self.depth + swizzle * QUAD), self.code.index_type)
+        return (first ^ quad * QUAD) + (later - later % BANK_QUADS) * self.depth
 
     def offset_across(self, number: Int, k: Int) -> Int:
         """Of that quad along the rows or columns."""
         spread = lift(number, self.code.index_type) ^ (k // self.spacing % 4 * 2) if self.spacing else number
-        return spread * QUAD + k * self.extent
+        return self.start + spread * QUAD + k * self.extent
 
     def read(self, offset: Int) -> list[Expr]:
         return self.code.read(self.cells, offset, QUAD)
@@ -136,8 +143,7 @@ class Stager:
         self.fetched = None if is_async else code.local([len(self.quads), QUAD], buffers.dtype)
 
     def slice(self, buffer: Int) -> Slice:
-        cells = self.buffers.at(buffer).flat
-        return Slice(self.code, cells, self.extent, self.depth, self.side.along_depth, self.spacing)
+        return Slice.of(self.code, self.buffers, buffer, self.side.along_depth, self.spacing)
 
     def fetch(self, number: Int, buffer: Int) -> None:
         """Start reading that slice. It is in `buffer` after `stage`, a wait for copies, and a barrier."""

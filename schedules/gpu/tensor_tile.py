@@ -169,7 +169,7 @@ class TensorTile:
             start, gap = right.offset_across(number, first) + panel * PANEL, 1 if arithmetic.converts_left else QUAD
             return [[words] for words in zip(right.read(start), right.read(start + gap * right.extent))]
         line, quad = self.code.indices(self.lane, [4, PANEL // QUAD])
-        own = line * right.extent + self.column + quad * QUAD
+        own = right.start + (line * right.extent + self.column + quad * QUAD)
         starts = range(k, k + MMA_WORDS * (1 + arithmetic.is_split), MMA_WORDS)
         halves = [[right.read(own + ((x + half) * right.extent + panel * PANEL)) for x in starts] for half in (0, 4)]
         return [[words[i : i + 2] for words in parts] for parts in halves for i in (0, 2)]

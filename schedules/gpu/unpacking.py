@@ -72,7 +72,7 @@ class Unpacker:
         self.first = self.code.variable(0, narrow)  # the depth at which the fetched slice starts
 
     def slice(self, buffer: Int) -> Slice:
-        return Slice(self.code, self.buffers.at(buffer).flat, self.extent, self.depth, False, self.spacing)
+        return Slice.of(self.code, self.buffers, buffer, False, self.spacing)
 
     def fetch(self, number: Int, buffer: Int) -> None:
         self.first.set(lift(number).astype(self.first.dtype) * self.depth)

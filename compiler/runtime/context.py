@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from ctypes import addressof, c_char
 from functools import partial
 from operator import attrgetter
@@ -17,15 +17,11 @@ from opsetc.dtypes import TABLE, Array
 from opsetc.errors import LibraryError
 from opsetc.runtime.dlpack import CPU, CUDA, CudaArray, Tensor
 from opsetc.runtime.interrupts import InterruptibleRun
-from opsetc.runtime.library import Library, is_foreign, run_error
+from opsetc.runtime.library import Library, run_error, takes_cuda_memory
 from opsetc.runtime.signature import TensorInfo
 from opsetc.runtime.streams import QueuedRuns
 
 _shape_of = attrgetter("shape")
-
-
-def takes_cuda_memory(description: Mapping[str, Any]) -> bool:
-    return str(description["target"]).startswith("cuda") and not is_foreign(description)
 
 
 class _Port:

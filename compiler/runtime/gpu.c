@@ -223,7 +223,8 @@ static int fetch(opsetc_gpu *gpu, void *host, const char *source, int64_t bytes)
 
 int opsetc_gpu_read(opsetc_context *context, void *host, const char *source, int64_t bytes) {
   opsetc_gpu *gpu = opsetc_gpu_of(context);
-  for (int i = 0; bytes && i < gpu->input_count; i++) {
+  /* The work before this run on the caller's stream may yet write to an input in page-locked memory. */
+  for (int i = 0; bytes && !gpu->is_queued && i < gpu->input_count; i++) {
     uint64_t offset = (int64_t)source - (int64_t)gpu->tensors[i].data, size = opsetc_port_bytes(&gpu->model->inputs[i], gpu->given[i].shape);
     if (gpu->given[i].device.device_type != OPSETC_CPU || offset >= size) continue;
     memcpy(host, DATA(gpu->given[i]) + offset, bytes);
@@ -370,7 +371,8 @@ static int run_in_context(opsetc_gpu *gpu, const opsetc_tensor *inputs, opsetc_t
   if (!failure) failure = give_outputs(gpu, outputs);
   if (!failure && !waits && hand_over(gpu)) return 0;
   int earlier = settle(gpu); /* even after a failure, since the GPU may still be reading the caller's memory */
-  return earlier ? earlier : failure;
+  if (earlier || failure) return earlier ? earlier : failure;
+  return opsetc_check_interrupt(gpu->context); /* the host may have been through a Loop's trips long before the GPU */
 }
 
 static int run_on_gpu(opsetc_gpu *gpu, const opsetc_tensor *inputs, opsetc_tensor *outputs, double *profile) {

@@ -40,7 +40,7 @@ int opsetc_gpu_output(opsetc_context *, int index, opsetc_tensor *outputs, const
 /* These only queue their work. An error shows when the host next waits. */
 void opsetc_gpu_launch(opsetc_context *, int step, int kernel, const int64_t *arguments, int64_t blocks);
 void opsetc_gpu_write(opsetc_context *, char *destination, int64_t value, int bytes);
-/* These wait for all that is queued, unless the first can take its value from an input on the host. */
+/* These wait for all that is queued, unless the first can take its value from an input on the host, with no stream. */
 int opsetc_gpu_read(opsetc_context *, void *host, const char *source, int64_t bytes);
 /* Sets `*host` to buffer number `index` on the host, with a copy of `source` unless that is null. */
 int opsetc_gpu_stage(opsetc_context *, int index, const char *source, int64_t bytes, char **host);

@@ -23,10 +23,17 @@ typedef enum { WHOLE_RUN, PART_OF_A_RUN, ONE_OFF } stretch;
 #ifdef OPSETC_FOR_CUDA
 #include "gpu_cuda_graphs.h"
 #else
-/* OpenCL 1.2 has no graphs, so nothing is held back. */
-typedef struct { char has_submitted; } recorder;
-static void defer(recorder *r, queue *q, const opsetc_gpu_program *program, const int64_t *command) { issue(q, program, command, NULL); }
-static int submit(recorder *r, queue *q, const opsetc_gpu_program *program, stretch what) { return 0; }
+/* OpenCL 1.2 has no graphs, so nothing is held back. Its queues have no limit either: a Loop would fill the host's memory
+   with commands, and Ctrl-C would wait for all of them. */
+enum { MOST_QUEUED_COMMANDS = 1024 };
+typedef struct { int64_t count; char has_submitted; } recorder;
+
+static void defer(recorder *r, queue *q, const opsetc_gpu_program *program, const int64_t *command) {
+  issue(q, program, command, NULL);
+  if (++r->count % MOST_QUEUED_COMMANDS == 0) finish(q);
+}
+
+static int submit(recorder *r, queue *q, const opsetc_gpu_program *program, stretch what) { return r->count = 0; }
 static int repeat(recorder *r, queue *q) { return 0; }
 static void forget_memory(recorder *r, opsetc_slot memory) {}
 static void close_recorder(recorder *r) {}

@@ -27,6 +27,7 @@ typedef struct {
   int64_t capacity, clock;
   recording recordings[MOST_GRAPHS], *last;
   char has_submitted; /* some commands of this run */
+  char is_too_long;   /* for a graph, so until the next submission nothing is held back for Ctrl-C to wait for */
 } recorder;
 
 #define EACH_COMMAND(command, list) \
@@ -114,6 +115,7 @@ static int repeat(recorder *r, queue *q) {
 
 /* Queues the commands that are held back, and says whether they went as a graph. */
 static int submit(recorder *r, queue *q, const opsetc_gpu_program *program, stretch what) {
+  r->is_too_long = 0;
   if (!r->held.count) return 0;
   int is_wanted = !q->fault.code && (what == WHOLE_RUN || (what == PART_OF_A_RUN && r->held.count >= FEWEST_NODES));
   recording *g = r->last = is_wanted ? find_recording(r) : NULL;
@@ -128,17 +130,20 @@ static int submit(recorder *r, queue *q, const opsetc_gpu_program *program, stre
   return is_graph;
 }
 
+/* Says whether the list can take a command of that length. */
+static int make_room(recorder *r, int64_t length) {
+  if (r->is_too_long || r->held.count == MOST_NODES) return 0;
+  if (r->held.length + length <= r->capacity) return 1;
+  int64_t capacity = 2 * (r->held.length + length), *words = realloc(r->held.words, capacity * sizeof *words);
+  if (words) r->held.words = words, r->capacity = capacity;
+  return words != NULL;
+}
+
 static void defer(recorder *r, queue *q, const opsetc_gpu_program *program, const int64_t *command) {
-  if (r->held.count == MOST_NODES) submit(r, q, program, ONE_OFF);
-  if (r->held.length + command[LENGTH] > r->capacity) {
-    int64_t capacity = 2 * (r->held.length + command[LENGTH]), *words = realloc(r->held.words, capacity * sizeof *words);
-    if (!words) {
-      submit(r, q, program, ONE_OFF);
-      r->has_submitted = 1;
-      return issue(q, program, command, NULL);
-    }
-    r->held.words = words;
-    r->capacity = capacity;
+  if (!make_room(r, command[LENGTH])) {
+    submit(r, q, program, ONE_OFF);
+    r->has_submitted = r->is_too_long = 1;
+    return issue(q, program, command, NULL);
   }
   memcpy(r->held.words + r->held.length, command, command[LENGTH] * sizeof *command);
   r->held.length += command[LENGTH];

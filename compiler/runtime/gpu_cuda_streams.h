@@ -65,6 +65,7 @@ int opsetc_pending(opsetc_context *context) {
   queue *q = &opsetc_gpu_of(context)->queue;
   enter();
   poll_runs(q);
+  if (q->late_fault.code) wait_for_runs(q); /* a fault ends them all, but their events never say so */
   leave();
   return q->runs.queued - q->runs.ended;
 }

@@ -46,6 +46,10 @@ def is_on_gpu(description: Mapping[str, Any]) -> bool:
     return str(description["target"]).startswith(("cuda", "opencl"))
 
 
+def takes_cuda_memory(description: Mapping[str, Any]) -> bool:
+    return str(description["target"]).startswith("cuda") and not is_foreign(description)
+
+
 def run_error(code: int, message: bytes) -> Error:
     return (InputError if code in _INPUT_FAULTS else LibraryError)(message.decode(errors="replace"))
 

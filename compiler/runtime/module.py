@@ -16,10 +16,10 @@ import numpy as np
 from opsetc.dtypes import Array
 from opsetc.errors import Error, InputError, file_errors, located
 from opsetc.files import StrPath
-from opsetc.runtime.context import Context, takes_cuda_memory
+from opsetc.runtime.context import Context
 from opsetc.runtime.dlpack import LEGACY_STREAM, CudaArray, borrow_all
 from opsetc.runtime.header import c_prefix
-from opsetc.runtime.library import Library, is_foreign, is_on_gpu
+from opsetc.runtime.library import Library, is_foreign, is_on_gpu, takes_cuda_memory
 from opsetc.runtime.library_file import architecture_of, install, system_of
 from opsetc.runtime.signature import Feeds, TensorInfo, by_name, in_order, with_aliases
 from opsetc.runtime.streams import check_takes_streams, stream_handle

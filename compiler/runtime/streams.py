@@ -11,7 +11,7 @@ from typing import Any
 
 from opsetc.errors import Error, InputError, LibraryError
 from opsetc.runtime.dlpack import LEGACY_STREAM
-from opsetc.runtime.library import Library, is_foreign, run_error
+from opsetc.runtime.library import Library, run_error, takes_cuda_memory
 
 
 def stream_handle(stream: Any) -> int:
@@ -29,8 +29,8 @@ def stream_handle(stream: Any) -> int:
 
 
 def check_takes_streams(description: Mapping[str, Any]) -> None:
-    target = description["target"]
-    if not target.startswith("cuda") or is_foreign(description):
+    if not takes_cuda_memory(description):
+        target = description["target"]
         raise LibraryError(f"only a CUDA library for this machine takes a stream, and this one is for {target}")
     if "takes_streams" not in description:
         raise LibraryError("this library is from before runs could take a stream; compile the model again")

@@ -144,6 +144,7 @@ def test_samples_of_unequal_lengths_survive_a_failed_run(options):
         assert_close(module.run(step(1, counts, seed=seed))["y"], reference.run(step(1, counts, seed=seed)))
 
 
+@pytest.mark.opsetc_target("host")  # the guard pages are in the host's memory
 @pytest.mark.parametrize("decoder", [standard_decoder, grouped_decoder])
 def test_a_growing_cache_stays_inside_its_buffers(decoder, tmp_path):
     """Each run follows the last. The masks of some disagree with the cache, and one fails after the cache has grown."""

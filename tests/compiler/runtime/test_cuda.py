@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,13 @@ import opsetc
 from opsetc import opset13 as ops
 from opsetc.graph import constant
 from opsetc.lowering import gpu_kernels
+from opsetc.relay_ops.core.control_flow import repeat
 from opsetc.relay_ops.core.integer_convolution import convolve_integers
 from opsetc.relay_ops.core.matmul import BatchMatMul
 from opsetc.relay_ops.core.movement import transpose
 from opsetc.relay_ops.core.reductions import reduce
 from opsetc.relay_ops.core.softmax import Softmax
+from opsetc.relay_ops.core.state import Assign, ReadValue
 from opsetc.relay_ops.core.windows import Window
 from opsetc.targets import find_gpu, nvrtc
 from support import (
@@ -176,6 +179,37 @@ def test_loops(driver, is_counted_at_run_time):
         inputs = [noise(4, seed=seed), np.array(count)]
         assert_close(module.run(inputs), opsetc.interpret(model, inputs))
     assert driver.calls()["cuGraphLaunch"] >= 3
+
+
+def test_a_loop_that_outgrows_a_graph_holds_no_more_commands_back(driver):
+    """Ctrl-C would wait for them, and a graph of the last few would show that some were held."""
+    model = from_text("""net (float[4] x, int64 n) => (float[4] y) {
+        y = Loop(n, "", x) <body = step (int64 i, bool go, float[4] a) => (bool more, float[4] b) {
+            more = Identity(go)  b = Add(a, x) }> }""")
+    module, x = opsetc.compile(model, TARGET), np.arange(4, dtype="float32")
+    for count, graphs in [(7000, 0), (7000, 0), (5, 0), (5, 1)]:
+        np.testing.assert_array_equal(module.run([x, np.array(count)])["y"], x * (count + 1))
+        assert driver.calls()["cuGraphLaunch"] == graphs
+
+
+def test_ctrl_c_while_the_gpu_works_off_a_loop_leaves_the_state():
+    """The host is through all the trips long before the GPU."""
+
+    def count(trips, x):
+        total = Assign("total")(ReadValue("total")(np.zeros(1, "float32")) + 1)
+        return [total, *repeat(trips, [x], lambda i, y: [True, y + x])]
+
+    module = opsetc.compile(model_of(count, np.array(0), x := noise(16384)), TARGET)
+    module.run([np.array(0), x])
+    earlier = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+            module.run([np.array(3000), x])
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert_close(module.run([np.array(1), x]), [np.full(1, 2, "float32"), 2 * x])
 
 
 def test_state_lasts_until_a_reset(driver):

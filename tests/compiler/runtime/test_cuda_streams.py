@@ -23,6 +23,9 @@ from support.gpu_tensors import FromBeforeVersions, OnGpu, TakingNoStream
 TARGET = "cuda-sm_90"
 WAITS = {"cuStreamSynchronize", "cuEventSynchronize", "cuMemFree", "(pageable)"}
 GOOD, BAD = np.array([3, 0, 2, 2]), np.array([3, 0, 4, 2])
+DOUBLER = """<ir_version: 8, opset_import: ["": 17]> net (float[4] x, int64 n) => (float[4] y) {
+    y = Loop(n, "", x) <body = step (int64 i, bool go, float[4] a) => (bool more, float[4] b) {
+        more = Identity(go)  b = Add(a, a) }> }"""
 
 
 def picker(has_state=False):
@@ -40,6 +43,7 @@ def folder(tmp_path_factory):
     with standing_in():
         opsetc.compile(picker(), TARGET).save(path / "net.so")
         opsetc.compile(picker(has_state=True), TARGET).save(path / "sum.so")
+        opsetc.compile(onnx.parser.parse_model(DOUBLER), TARGET).save(path / "doubler.so")
     return path
 
 
@@ -167,6 +171,15 @@ def test_a_late_fault_is_raised(gpu, module, symbol):
         module.wait()
 
 
+def test_no_run_is_pending_after_a_fault(gpu, module):
+    """Or a program that polls would spin for ever."""
+    gpu.queue(module, noise(3, 4))
+    gpu.driver.fail("cuEventQuery", code=700)
+    assert module._queuing.functions["pending"](module._queuing.handle) == 0
+    with pytest.raises(opsetc.LibraryError, match="error 700"):
+        module.wait()
+
+
 @pytest.mark.parametrize(
     "symbol",
     [
@@ -268,16 +281,23 @@ def test_another_gpus_stream_is_refused(gpu, module):
         module.run([noise(3, 4), GOOD], stream=gpu.streams[1].value)
 
 
-def test_a_run_that_reads_a_value_from_the_gpu_waits_for_it(gpu):
-    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
-        net (float[4] x, int64 n) => (float[4] y) {
-        y = Loop(n, "", x) <body = step (int64 i, bool go, float[4] a) => (bool more, float[4] b) {
-            more = Identity(go)  b = Add(a, a) }> }""")
-    module, y = opsetc.compile(model, TARGET), gpu.tensor(noise(4))
+def test_a_run_that_reads_a_value_from_the_gpu_waits_for_it(gpu, folder):
+    module, y = opsetc.load(folder / "doubler.so"), gpu.tensor(noise(4))
     for count in (3, 5):
         module.run([gpu.tensor(noise(4)), gpu.tensor(np.array(count))], out=[y], stream=gpu.streams[0].value)
         assert_close(y.download(gpu.streams[0]), noise(4) * 2**count)
     module.wait()
+
+
+def test_a_value_in_page_locked_memory_is_read_after_the_streams_copy_to_it(gpu, folder):
+    address, stream, size = ctypes.c_void_p(), gpu.streams[0], ctypes.c_size_t(8)
+    assert not gpu.cuda.cuMemHostAlloc(ctypes.byref(address), size, 0)
+    count = np.frombuffer((ctypes.c_int64 * 1).from_address(address.value), "int64").reshape(())
+    count[...] = 1
+    assert not gpu.cuda.cuMemcpyDtoHAsync_v2(address, gpu.tensor(np.array(3)).address, size, stream)
+    got = opsetc.load(folder / "doubler.so").run([noise(4), count], stream=stream.value)
+    gpu.cuda.cuMemFreeHost(address)
+    assert_close(got, [noise(4) * 8])
 
 
 @pytest.mark.parametrize("target", ["host", "opencl"])

@@ -17,6 +17,7 @@ from opsetc.graph import constant
 from opsetc.graph.tracing import keep
 from opsetc.lowering.build import RUNTIME
 from opsetc.lowering.gpu_kernels import GpuKernels, prelude
+from opsetc.relay_ops.core.control_flow import repeat
 from opsetc.relay_ops.core.fixed_point import BitLength, RoundedProduct
 from opsetc.relay_ops.core.movement import take
 from opsetc.relay_ops.core.softmax import Softmax
@@ -183,6 +184,28 @@ for mebibytes in (150, 220):
     assert_close(np.load(tmp_path / "row.npy"), 1 + noise(1 << 10))
 
 
+def write_loader(folder, **first):
+    """It hands each call to the real one, with more arguments than any takes, after the C that `first` has for it."""
+    ctypes.CDLL("libOpenCL.so.1")
+    real = re.search(r"/\S*libOpenCL\.so\S*", Path("/proc/self/maps").read_text())[0]
+    listed = ", ".join(f"long {x}" for x in "abcdefghi")
+    source = "#include <dlfcn.h>\nstatic int count;\n"
+    for name in re.findall(r"F\([^,]+, (cl\w+)", (RUNTIME / "gpu_opencl.h").read_text()):
+        function = f'((long (*)({listed}))dlsym(dlopen("{real}", RTLD_NOW), "{name}"))'
+        source += f"long {name}({listed}) {{ {first.get(name, '')} return {function}({', '.join('abcdefghi')}); }}\n"
+    command = ["cc", "-shared", "-fPIC", "-o", folder / "libOpenCL.so.1", "-x", "c", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+@needs_device
+def test_a_loop_does_not_run_far_ahead_of_the_device(tmp_path):
+    """A queue has no limit of its own. It would fill the host's memory, and Ctrl-C would wait for all of it."""
+    write_loader(tmp_path, clEnqueueNDRangeKernel="if (++count > 1024) return -6;", clFinish="count = 0;")
+    x, trips = np.arange(4, dtype="float32"), np.array(1500)
+    model = model_of(lambda x, trips: repeat(trips, [x], lambda i, y: [True, y + x]), x, trips)
+    assert_close(run_with(model, [x, trips], tmp_path, LD_LIBRARY_PATH=str(tmp_path)), [x * 1501])
+
+
 @needs_device
 @pytest.mark.parametrize(
     ("earlier", "code", "message"),
@@ -193,17 +216,7 @@ for mebibytes in (150, 220):
     ],
 )
 def test_a_failed_allocation_gives_the_drivers_error(tmp_path, earlier, code, message):
-    """A loader of our own hands each call to the real one, with more arguments than any takes."""
-    ctypes.CDLL("libOpenCL.so.1")
-    real = re.search(r"/\S*libOpenCL\.so\S*", Path("/proc/self/maps").read_text())[0]
-    listed = ", ".join(f"long {x}" for x in "abcdefghi")
-    source = "#include <dlfcn.h>\nstatic int count;\n"
-    for name in re.findall(r"F\([^,]+, (cl\w+)", (RUNTIME / "gpu_opencl.h").read_text()):
-        fails = f"if (count++ == {earlier}) return *(int *)e = {code}, 0;" * (name == "clCreateBuffer")
-        function = f'((long (*)({listed}))dlsym(dlopen("{real}", RTLD_NOW), "{name}"))'
-        source += f"long {name}({listed}) {{ {fails} return {function}({', '.join('abcdefghi')}); }}\n"
-    command = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libOpenCL.so.1", "-x", "c", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
+    write_loader(tmp_path, clCreateBuffer=f"if (count++ == {earlier}) return *(int *)e = {code}, 0;")
     x = ops.parameter([40], "f32")
     errors = bench_with(opsetc.Model([x * noise(40)], [x]), tmp_path, LD_LIBRARY_PATH=str(tmp_path)).stderr
     assert message in errors

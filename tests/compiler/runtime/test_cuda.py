@@ -476,7 +476,7 @@ COPY = "opsetc_copy_word(cells + threadIdx.x, x, 4); opsetc_commit_copies();"
     [
         ("opsetc_move_quad(x + 8, x + 1);", "misaligned"),
         ("x[64 + threadIdx.x] = 0;", "outside every allocation"),
-        ("__shared__ float cells[8]; cells[threadIdx.x] = 0; x[0] = cells[1];", "outside a local or shared array"),
+        ("__shared__ float cells[8]; x[threadIdx.x] = cells[threadIdx.x];", "outside a local or shared array"),
         ("if (threadIdx.x % 2) opsetc_barrier();\nelse opsetc_barrier();", "different barriers"),
         ("__shared__ alignas(16) float cells[128]; opsetc_copy_quad(cells, x + 1, 16);", "misaligned"),
         ("__shared__ float cells[32]; opsetc_copy_word(cells + threadIdx.x, x, 4);", "ended before its copies"),

@@ -24,7 +24,8 @@ class Source:
 
     def __init__(self, code: GpuCode, tensor: Tensor, view: StridedView) -> None:
         self.code, self.width, run = code, tensor.shape[-1], 4 * QUAD // item_size(tensor.dtype)
-        steps = [stride for size, stride in zip(tensor.shape[:-1], tensor.strides) if size != 1]
+        # An axis of one may have any stride, but the copy for a row that does not exist needs an aligned address too.
+        steps = [0 if size == 1 else stride for size, stride in zip(tensor.shape[:-1], tensor.strides)]
         self.has_quads = is_unit(tensor.strides[-1]) and all(
             _is_multiple(n, run) for n in (self.width, view.offset, *steps)
         )
@@ -34,7 +35,7 @@ class Source:
         self.packing, memory = self.chunk // QUAD, code.operand(view.source).flat
         self.memory = code.words(memory, "float32") if self.packing > 1 else memory
         self._origin, self._step = view.offset // self.packing, tensor.strides[-1]
-        self._strides = [stride // self.packing for stride in tensor.strides[:-1]]
+        self._strides = [stride // self.packing for stride in steps]
 
     def start(self, index: Sequence[Int], row: Expr) -> Int:
         """Of a row in `memory`."""

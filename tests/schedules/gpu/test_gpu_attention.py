@@ -132,6 +132,12 @@ def test_any_size_of_head_with_keys_as_columns(depth, columns, is_dynamic, targe
     assert {x["op"] for x in module.description["kernels"]} == {"Attention"}
 
 
+def test_the_copies_past_a_single_key_stay_aligned(stand_in):
+    queries, keys, values = operands(20, 1, 8, 4)
+    want = softmax_attention(queries, keys, values, 0.2, 0)
+    check(with_rows_of_keys(Attention(0.2)), queries, keys, values, want=want, target=CUDA)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_other_tilings(stand_in, monkeypatch, seed):
     monkeypatch.setattr(many_queries, "best_tiling", lambda x: random.Random(seed).choice(list(tiling.tilings(x))))

@@ -17,7 +17,7 @@ from opsetc.relay_ops.kernel import Expr, Tensor, const, lift, minimum
 from opsetc.relay_ops.kernel.tensor import Int
 from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.gemm import Tiling
-from opsetc.schedules.gpu.staging import Piece, Reader, Side
+from opsetc.schedules.gpu.staging import Piece, Reader, Side, quad_strides
 from opsetc.schedules.gpu.tensor_tile import MMA_WORDS, Arithmetic
 from opsetc.schedules.layer import is_unit
 
@@ -56,6 +56,7 @@ def matrix_side(code: GpuCode, matrix_of: Callable[[Int], Tensor]) -> Side:
 
     def reader(group: Int, position: Expr) -> Reader:
         matrix = matrix_of(group)
+        matrix = matrix.view(matrix.shape, quad_strides(matrix))
 
         def read(k: Expr) -> Iterator[Piece]:
             for i in range(0, QUAD, count):

@@ -13,6 +13,11 @@ from opsetc.schedules.gpu.code import QUAD, GpuCode
 BANK_QUADS = 8  # shared memory serves 8 threads' quads at once, if they differ modulo 8
 
 
+def quad_strides(tensor: Tensor) -> list[Int]:
+    """With 0 for an axis of one. That may have any stride, but a copy from beyond its end must be aligned too."""
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.strides)]
+
+
 @dataclass(frozen=True)
 class Piece:
     """Adjacent elements of a quad, and where they come from."""

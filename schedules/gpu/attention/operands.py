@@ -13,6 +13,7 @@ from opsetc.relay_ops.kernel.tensor import Int, dot
 from opsetc.schedules.attention_operands import AttentionOperands, Head, as_f32
 from opsetc.schedules.gpu.code import QUAD, GpuCode
 from opsetc.schedules.gpu.site import GpuSite
+from opsetc.schedules.gpu.staging import quad_strides
 from opsetc.schedules.layer import is_unit
 from opsetc.schedules.strided_views import StridedView
 
@@ -24,8 +25,7 @@ class Source:
 
     def __init__(self, code: GpuCode, tensor: Tensor, view: StridedView) -> None:
         self.code, self.width, run = code, tensor.shape[-1], 4 * QUAD // item_size(tensor.dtype)
-        # An axis of one may have any stride, but the copy for a row that does not exist needs an aligned address too.
-        steps = [0 if size == 1 else stride for size, stride in zip(tensor.shape[:-1], tensor.strides)]
+        steps = quad_strides(tensor)[:-1]
         self.has_quads = is_unit(tensor.strides[-1]) and all(
             _is_multiple(n, run) for n in (self.width, view.offset, *steps)
         )

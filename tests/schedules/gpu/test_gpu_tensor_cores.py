@@ -116,6 +116,13 @@ def test_each_form_of_a_right_operand_is_read_without_bank_conflicts(
     assert (accesses > 0, conflicts) == (True, 0)
 
 
+def test_the_copies_past_a_single_column_stay_aligned():
+    a, b, x = noise(3, 24, 4).astype("float16"), noise(24, 1).astype("float16"), ops.parameter([3, 24, 4], "f16")
+    model = opsetc.Model([ops.matmul(ops.transpose(x, [0, 2, 1]), ops.constant(b), False, False)], [x])
+    want = a.swapaxes(1, 2).astype("float64") @ b
+    assert_close(opsetc.compile(model, TARGET).run([a]), [want.astype("float16")])
+
+
 def test_fast_leaves_codes_packed():
     a, (b, _, make) = noise(70, 96), operands("codes", 96, 64, "float32")
     (module,) = candidate_modules(model_of(lambda a: BatchMatMul()(a, make()), a), "tensor", TARGET, "fast")

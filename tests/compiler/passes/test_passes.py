@@ -77,7 +77,7 @@ def test_adjacent_linear_layers_merge_when_that_is_cheaper():
 
 @pytest.mark.parametrize("signs", ["mixed", "positive", "partly positive"])
 def test_merged_layers_treat_an_infinity_as_the_two_did(signs):
-    x, first, second = noise(5, 4), noise(4, 40), noise(40, 3)
+    x, first, second = noise(5, 12), noise(12, 40), noise(40, 3)  # a shallower product may be written out
     x[1, 0], x[2, 3] = np.inf, -np.inf
     if signs != "mixed":
         first, second = (

@@ -132,5 +132,6 @@ def test_in_a_chain_of_layers(precision):
         return convolution(pointwise, last)(convolution(same, middle)(Relu()(convolution(pointwise, first)(x))))
 
     module = opsetc.compile(model := model_of(build, x), TARGETS[-1], precision=precision)
-    assert algorithms_of(module) == ["bands"]
+    left_out = [] if TARGETS[-1] == "znver5" else ["paired" if precision == "f32" else "int16"]  # Zen 3 joins only two
+    assert algorithms_of(module) == ["bands", *left_out]
     assert_close(module.run([x])["out0"], opsetc.interpret(model, [x])["out0"], precision)

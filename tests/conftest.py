@@ -9,6 +9,8 @@ from opsetc.pytest_plugin.cache import Cache
 # The peers phone home otherwise.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("CI", "true")
+# The workers fill the cores, and BLAS's threads would then spin while they wait for one another.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

@@ -14,6 +14,8 @@ from support import C_SOURCES, assert_close, model_of, noise
 
 WEIGHTS, IMAGES = noise(96, 80), noise(4, 40, 96)
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
+# zig builds a system's C runtime again for each level of optimisation, which takes over a minute for Windows.
+AS_LIBRARIES = ["-O2", "-s"]
 ARCHIVES = ["layer.a", "halves.a"]
 
 

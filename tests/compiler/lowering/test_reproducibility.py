@@ -11,7 +11,7 @@ from support import ROOT, noise
 
 OUTPUTS = ["net.so", "net.a", "net.h"]
 SCRIPT = """
-import os, sys
+import os, sys, numpy
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import opsetc
 assert opsetc.__file__.startswith(os.getcwd())
@@ -31,7 +31,7 @@ def save_model(path):
 
 
 def test_another_process_elsewhere_writes_the_same_files(tmp_path):
-    """It has its own hash seed, installation, working and temporary folders, and only one core."""
+    """It has its own hash seed, installation, working and temporary folders, only one core, and more BLAS threads."""
     here, elsewhere = tmp_path / "here", tmp_path / "else where"
     shutil.copytree(ROOT / "compiler", elsewhere / "opsetc")
     for part in ("relay_ops", "schedules", "targets"):
@@ -42,5 +42,6 @@ def test_another_process_elsewhere_writes_the_same_files(tmp_path):
     module.save(here / "net.so")
     module.save(here / "net.a")
     environment = os.environ | {"PYTHONHASHSEED": "7", "TMPDIR": str(elsewhere), "PYTHONPATH": str(elsewhere)}
+    environment["OPENBLAS_NUM_THREADS"] = "2"
     subprocess.run([sys.executable, "-c", SCRIPT, "../here/model.xml"], cwd=elsewhere, env=environment, check=True)
     assert [name for name in OUTPUTS if (here / name).read_bytes() != (elsewhere / name).read_bytes()] == []

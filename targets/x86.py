@@ -101,14 +101,15 @@ LEVELS = (
 )
 
 
-def _has_spare_adders(name: str) -> bool:
-    """Intel's adders share their ports with its multiply-add units."""
-    return name.startswith("znver") and name != "znver1"
+def _has_spare_adders(name: str, level: Cpu) -> bool:
+    """Intel's adders share their ports with its multiply-add units. With 16 registers, a Zen's gain nothing."""
+    return name.startswith("znver") and level.registers > 16
 
 
 def with_features(name: str, features: set[str]) -> Cpu:
     for level in LEVELS:
         if features.issuperset(level.features):
             extras = tuple(x for x in _EXTRAS.get(level.lanes, ()) if x in features)
-            return replace(level, name=name, features=level.features + extras, spare_adders=_has_spare_adders(name))
+            spare_adders = _has_spare_adders(name, level)
+            return replace(level, name=name, features=level.features + extras, spare_adders=spare_adders)
     raise Error(f"the CPU {name!r} is older than x86-64-v2, the oldest level that opsetc supports")

@@ -46,9 +46,7 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) -> b
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
     if cpu.loads_factors_first:
         return rows * vectors + rows + vectors + spares <= cpu.registers
-    if micro_kernel.is_paired and _is_tight(cpu, rows, vectors) and (cpu.registers > 16 or vectors > 2):
-        return False
-    held = 2 * vectors if micro_kernel.is_paired else vectors if rows > 1 else 0
+    held = 2 * vectors + 2 if micro_kernel.is_paired else vectors if rows > 1 else 0
     return rows * vectors + held + spares <= cpu.registers
 
 
@@ -176,11 +174,6 @@ def pair_count(steps: int) -> int:
     return steps // 3
 
 
-def _is_tight(cpu: Cpu, rows: int, vectors: int) -> bool:
-    """Whether a `PairedTile` has no room to keep a pair of inputs. Each sum then steps to the next by a difference."""
-    return (rows + 2) * vectors + 4 > cpu.registers
-
-
 class PairedTile(RegisterTile):
     """`a0*b0 + a1*b1 = (a0 + b1)*(a1 + b0) - a0*a1 - b0*b1` (Winograd, 1968) trades a multiply-add for two additions.
 
@@ -196,22 +189,17 @@ class PairedTile(RegisterTile):
         assert isinstance(steps, int)
         code, lanes, pairs = self.code, self.cpu.lanes, pair_count(steps)
         add_product = in_place_multiply_add(code, self.cpu, self.micro_kernel)
-        is_tight, dtype = _is_tight(self.cpu, self.rows, len(self.starts)), self.micro_kernel.left
+        dtype = self.micro_kernel.left
         taken = code.let(select(self.takes_pairs, const(pairs, "int64"), 0))
         for i in code.loop(taken):
             for prefetch in prefetchers:
                 prefetch(3 * i, 3)
             firsts, seconds = ([self._right(right, k, start, lanes) for start in self.starts] for k in (i, pairs + i))
-            if is_tight:
-                firsts, seconds = (
-                    [x[0], *(code.let(b - a) for a, b in itertools.pairwise(x))] for x in (firsts, seconds)
-                )
             for row, source in enumerate(left):
                 a0, a1 = (code.let(self._words(source, k, 1).broadcast(lanes).bitcast(dtype)) for k in (i, pairs + i))
                 for start, b0, b1 in zip(self.starts, firsts, seconds):
                     one, other = code.let(a0 + b1), code.let(a1 + b0)
                     self.sums[row, start] = add_product(self[row, start], one, other)
-                    a0, a1 = (one, other) if is_tight else (a0, a1)
             self._steps(left, right, 2 * pairs + i, 1)
         for step in code.loop(3 * taken, steps):
             for prefetch in prefetchers:

@@ -1,6 +1,7 @@
 """Paired products, whose sums pass through terms far larger than the result."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from opsetc.relay_ops.activations import Relu
 from opsetc.relay_ops.core.movement import concat
 from opsetc.relay_ops.core.windows import Window
 from opsetc.schedules.cpu.paired import FEWEST_ROWS
-from opsetc.targets import resolve_target
+from opsetc.targets import cpus, resolve_target
 from support import HOST, assert_close, model_of, noise
 from support.layers import candidate_modules, windows
 from support.rough_data import assert_local, check_algorithm, convolution, input_shape, rough_inputs, weights_for
@@ -24,11 +25,20 @@ targets = st.sampled_from(TARGETS)
 ROWS = [Window(60, 1)]
 
 
+@pytest.fixture(autouse=True)
+def pairs_with_avx2(monkeypatch):
+    """Pairing does not pay on Zen 3, but this lets a machine with only AVX2 run its kernels."""
+    monkeypatch.setitem(cpus.LEVELS, "znver3", replace(resolve_target("znver3"), spare_adders=True))
+    resolve_target.cache_clear()
+    yield
+    resolve_target.cache_clear()
+
+
 def algorithms_of(module):
     return [kernel.get("algorithm") for kernel in module.description["kernels"] if "parameters" in kernel]
 
 
-def default_module(weights, target="znver3"):
+def default_module(weights, target="znver5"):
     return opsetc.compile(model_of(convolution(ROWS, weights), noise(*input_shape(ROWS, weights))), target)
 
 
@@ -89,8 +99,9 @@ def test_dead_channels_and_outputs():
     weights[:, 3], weights[:, :, 7] = 0, 0
     weights[:, 40:44] *= 1e-38
     weights[:, :, 50:54] *= 1e-30
-    module = default_module(weights)
-    assert algorithms_of(module) == ["paired"]
+    assert algorithms_of(default_module(weights)) == ["paired"]
+    model = model_of(convolution(ROWS, weights), noise(*input_shape(ROWS, weights)))
+    (module,) = candidate_modules(model, "paired", TARGETS[-1])
     for name, x in rough_inputs(input_shape(ROWS, weights)):
         got = module.run([x])["out0"]
         assert_local(got, x, weights, ROWS, label=name)
@@ -110,8 +121,11 @@ def test_weights_that_must_stay_plain(kind):
     assert algorithms_of(default_module(matrix.astype("float32")[None, :, :, None])) == ["direct"]
 
 
-def test_only_cpus_with_spare_adders_pair():
-    assert algorithms_of(default_module(weights_for(ROWS, 256, 256), "skylake")) == ["direct"]
+@pytest.mark.parametrize(
+    ("target", "algorithm"), [("icelake-server", "direct"), ("znver2", "direct"), ("znver5", "paired")]
+)
+def test_only_zens_with_32_registers_pair(target, algorithm):
+    assert algorithms_of(default_module(weights_for(ROWS, 256, 256), target)) == [algorithm]
 
 
 @pytest.mark.skipif("znver5" not in TARGETS, reason="needs VNNI")

@@ -12,10 +12,12 @@ from collections.abc import Sequence
 from opsetc.dtypes import Array
 from opsetc.errors import Error, LibraryError, file_errors
 from opsetc.files import memory_file
-from opsetc.runtime.emulators import launched
+from opsetc.runtime.emulators import WINE_IS_BUSY, launched
 from opsetc.runtime.library import Library
 from opsetc.runtime.runner import Replies, feed_request, reset_request, run_request
 from opsetc.runtime.signature import TensorInfo
+
+MOST_STARTS = 4
 
 
 class EmulatedContext:
@@ -33,7 +35,7 @@ class EmulatedContext:
                     "in a runner, the model's state does not outlast a fork, closed descriptors or a broken run: "
                     "call reset()"
                 )
-            self._process = _Process(self._library, self._threads)
+            self._process = _started(self._library, self._threads)
         requests = [*(feed_request(*item) for item in enumerate(inputs)), run_request(0, given)]
         arrays = self._process.ask(requests, self._outputs)
         self._holds_state = bool(self._library.description["variables"])
@@ -116,6 +118,16 @@ class _Process:
         except BaseException:  # such as Ctrl-C, which leaves half a reply in the pipe
             self._end()
             raise
+
+
+def _started(library: Library, threads: int) -> _Process:
+    for _ in range(MOST_STARTS - 1):
+        try:
+            return _Process(library, threads)
+        except LibraryError as error:
+            if WINE_IS_BUSY not in str(error):
+                raise
+    return _Process(library, threads)
 
 
 def _end(process: subprocess.Popen[bytes], descriptors: Sequence[_Descriptor], owner: int) -> None:

@@ -20,6 +20,8 @@ from opsetc.targets.systems import LINUX, MUSL, WASM, WINDOWS, host_architecture
 _SYSROOTS = {"aarch64": ("arm64", "lib/ld-linux-aarch64.so.1"), "x86_64": ("amd64", "lib64/ld-linux-x86-64.so.2")}
 # Without the last, a first start would offer to download .NET and a browser engine.
 _WINE_SETTINGS = {"WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe="}
+# Its server takes no clients while it shuts down, which on Debian it does whenever its last program ends.
+WINE_IS_BUSY = "a wine server seems to be running"
 
 
 @dataclass(frozen=True)

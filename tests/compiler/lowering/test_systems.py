@@ -114,6 +114,20 @@ def test_a_program_links_two_models(system, is_static, tmp_path):
     check_two_models(*[wine()] if system == "windows" else [], tmp_path / "main.exe")
 
 
+@pytest.mark.parametrize("system", RUNNABLE[1:])
+def test_wine_is_started_again_if_its_server_was_shutting_down(system, tmp_path, monkeypatch):
+    (stand_in := tmp_path / "wine64").write_text(f"""#!/bin/sh
+[ -e "$0.tried" ] && exec "{wine()}" "$@"
+touch "$0.tried"
+echo "wine: a wine server seems to be running, but I cannot connect to it." >&2
+""")
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    x = noise(3)
+    assert_close(opsetc.compile(model_of(lambda x: x + x, x), system=system).run([x])["out0"], 2 * x)
+    assert (tmp_path / "wine64.tried").exists()
+
+
 @needs_llvm
 def test_static_libraries_link_by_the_rules_of_msvc(tmp_path):
     save_two_models(tmp_path, "x86-64-v2", names := ["layer.lib", "halves.lib"], "windows")

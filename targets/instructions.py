@@ -35,7 +35,7 @@ class MicroKernel:
 
     def paired(self) -> "MicroKernel":
         """The same instruction in a `PairedTile`, which takes three steps with two of them and two additions."""
-        return replace(self, is_paired=True, cycles=self.cycles * 2 / 3, spare_registers=2)
+        return replace(self, is_paired=True, cycles=self.cycles * 2 / 3, spare_registers=4)
 
     @property
     def word_bytes(self) -> int:

@@ -46,7 +46,7 @@ def tile_fits(cpu: Cpu, rows: int, vectors: int, micro_kernel: MicroKernel) -> b
         return rows <= cpu.row_pointers and rows * vectors + rows + vectors + spares <= cpu.registers
     if cpu.loads_factors_first:
         return rows * vectors + rows + vectors + spares <= cpu.registers
-    held = 2 * vectors + 2 if micro_kernel.is_paired else vectors if rows > 1 else 0
+    held = 2 * vectors if micro_kernel.is_paired else vectors if rows > 1 else 0
     return rows * vectors + held + spares <= cpu.registers
 
 

@@ -14,8 +14,8 @@ from support import C_SOURCES, assert_close, model_of, noise
 
 WEIGHTS, IMAGES = noise(96, 80), noise(4, 40, 96)
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
-# zig builds a system's C runtime again for each level of optimisation, which takes over a minute for Windows.
-AS_LIBRARIES = ["-O2", "-s"]
+# Optimised and stripped as libraries are, or zig would build the system's C runtime again: over a minute for Windows.
+PROGRAM = ["-std=c99", *STRICT, "-O2", "-s", "two_models.c"]
 ARCHIVES = ["layer.a", "halves.a"]
 
 

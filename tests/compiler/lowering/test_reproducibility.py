@@ -11,7 +11,7 @@ from support import ROOT, noise
 
 OUTPUTS = ["net.so", "net.a", "net.h"]
 SCRIPT = """
-import os, sys, numpy
+import os, sys, numpy  # BLAS counts the cores as it loads
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import opsetc
 assert opsetc.__file__.startswith(os.getcwd())

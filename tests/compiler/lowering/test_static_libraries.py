@@ -22,7 +22,7 @@ from opsetc.runtime.library_file import read_description
 from opsetc.targets import resolve_target
 from opsetc.targets.linker import run_compiler
 from support import C_SOURCES, ROOT, model_of, noise
-from support.two_models import ARCHIVES, AS_LIBRARIES, IMAGES, STRICT, check_two_models, output_of, save_two_models
+from support.two_models import ARCHIVES, IMAGES, PROGRAM, STRICT, check_two_models, output_of, save_two_models
 
 SOURCES = C_SOURCES
 WHOLE_ARCHIVES = ["-Wl,--whole-archive", *ARCHIVES, "-Wl,--no-whole-archive"]
@@ -60,7 +60,7 @@ def test_gcc_links_two_models(folder, command):
 def test_zig_links_two_models(folder, tmp_path, target):
     folder, launcher = (save_two_models(tmp_path, target), emulator(target)) if target == "aarch64" else (folder, [])
     for options in (["-pie", *ARCHIVES], ["-no-pie", *WHOLE_ARCHIVES]):
-        arguments = ["-std=c99", *STRICT, *AS_LIBRARIES, "two_models.c", *options, "-lm", "-lpthread", "-o", "main"]
+        arguments = [*PROGRAM, *options, "-lm", "-lpthread", "-o", "main"]
         run_compiler(resolve_target(target), arguments, folder)
         check_two_models(*launcher, folder / "main")
 

@@ -24,7 +24,7 @@ from opsetc.targets.linker import run_compiler, run_tool
 from opsetc.targets.systems import SYSTEMS
 from support import HOST, OPSET_CASES, assert_close, check_case, model_of, noise, sample_of
 from support.rough_data import check_all_data, convolution, input_shape, weights_for
-from support.two_models import AS_LIBRARIES, STRICT, check_two_models, output_of, save_two_models
+from support.two_models import PROGRAM, STRICT, check_two_models, output_of, save_two_models
 
 # All that a library may ask of Bionic.
 FROM_BIONIC = {
@@ -109,7 +109,7 @@ def test_a_program_links_two_models(system, is_static, tmp_path):
     save_two_models(tmp_path, "host", [f"layer{suffix}", f"halves{suffix}"], system)
     linked = [f"./{name}{'.lib' if system == 'windows' else suffix}" for name in ("layer", "halves")]
     options = ["-dynamic", f"-Wl,-rpath,{tmp_path}"] if system == "musl" else ["-Wno-unused-command-line-argument"]
-    arguments = ["-std=c99", *STRICT, *AS_LIBRARIES, "two_models.c", *linked, *options, "-lpthread", "-o", "main.exe"]
+    arguments = [*PROGRAM, *linked, *options, "-lpthread", "-o", "main.exe"]
     run_compiler(cpu_for("host", system), arguments, tmp_path)
     check_two_models(*[wine()] if system == "windows" else [], tmp_path / "main.exe")
 
@@ -167,8 +167,7 @@ def test_the_header_as_msvc_takes_it(architecture, tmp_path):
 def test_macos(target, tmp_path):
     for suffix in (".dylib", ".a"):
         save_two_models(tmp_path, target, names := [f"layer{suffix}", f"halves{suffix}"], "macos")
-        arguments = ["-std=c99", *STRICT, *AS_LIBRARIES, "two_models.c", *names, "-o", "main"]
-        run_compiler(cpu_for(target, "macos"), arguments, tmp_path)
+        run_compiler(cpu_for(target, "macos"), [*PROGRAM, *names, "-o", "main"], tmp_path)
         assert read_description(tmp_path / names[0])["system"] == "macos"
     # The link fails for an import that libSystem's own list lacks.
     opsetc.compile(model_of_helpers()[0], target, system="macos").save(library := tmp_path / "net.dylib")
